@@ -1,0 +1,34 @@
+# Builds the core library and its Python module; setup.py drives this. With PDC_TESTS it builds
+# the core's own tests instead of the module. The shim in csrc/paddle is compiled by ops/loader.py.
+cmake_minimum_required(VERSION 3.18)
+project(paddle_collective CXX)
+
+option(PDC_TESTS "Build the core's tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(WARNINGS -Wall -Wextra -Werror)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cc)
+add_library(paddle_collective_core SHARED ${CORE_SOURCES})
+target_include_directories(paddle_collective_core PUBLIC csrc)
+# No fused multiply-add: every kernel must round alike on every processor.
+target_compile_options(paddle_collective_core PRIVATE ${WARNINGS} -ffp-contract=off)
+target_link_libraries(paddle_collective_core PUBLIC Threads::Threads)
+
+if(PDC_TESTS)
+  file(GLOB TEST_SOURCES CONFIGURE_DEPENDS tests/core/*.cc)
+  add_executable(core_tests ${TEST_SOURCES})
+  target_compile_options(core_tests PRIVATE ${WARNINGS})
+  target_link_libraries(core_tests PRIVATE paddle_collective_core)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS csrc/python/module.cc)
+  target_compile_options(_core PRIVATE ${WARNINGS})
+  target_link_libraries(_core PRIVATE paddle_collective_core)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS _core paddle_collective_core LIBRARY DESTINATION .)
+endif()

@@ -1,0 +1,97 @@
+#include "core/collectives/communicator.h"
+
+#include "core/base/error.h"
+
+namespace pdc {
+
+Communicator::Communicator(std::shared_ptr<Control> control, const Options& options)
+    : channel_(std::make_shared<Channel>(std::move(control), options.patience)) {
+  try {
+    channel_->enter(channel_->start(), Call{});
+    require_agreement(*channel_, options.terms);
+    hierarchy_.emplace(channel_, options.host_of, options.connect, options.sizes);
+    channel_->finish();
+  } catch (const std::exception& error) {
+    channel_->fail(error.what());
+  }
+  worker_ = std::thread([this] { work(); });
+}
+
+Communicator::~Communicator() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  if (busy_) {
+    channel_->record_failure(text("rank ", channel_->job().rank, " abandoned a transfer."));
+    hierarchy_->abort();
+  }
+  lock.unlock();
+  has_work_.notify_one();
+  worker_.join();
+}
+
+Communicator::Ticket Communicator::start(Call call, Buffer buffer, std::shared_ptr<void> owner,
+                                         Waiting waiting) {
+  call.count = buffer.bytes() / size_of(call.dtype);
+  std::unique_lock lock(mutex_);
+  const Ticket ticket = channel_->start();
+  queue_.push_back({ticket, call, std::move(buffer), std::move(owner)});
+  lock.unlock();
+  if (waiting == Waiting::kLater || hierarchy_->spans_hosts()) has_work_.notify_one();
+  return ticket;
+}
+
+void Communicator::wait(Ticket ticket) {
+  std::unique_lock lock(mutex_);
+  while (ended_ < ticket) {
+    if (!busy_ && !hierarchy_->spans_hosts()) {
+      run_next(lock);
+    } else if (has_result_.wait_for(lock, kTick) == std::cv_status::timeout) {
+      lock.unlock();
+      keep_watch();
+      lock.lock();
+    }
+  }
+  if (!queue_.empty()) has_work_.notify_one();
+  if (succeeded_ < ticket) channel_->check_usable();
+}
+
+void Communicator::keep_watch() {
+  try {
+    channel_->check();
+  } catch (const CommunicationError&) {
+    // Not thrown from here: the caller gets its memory back only when the worker has let go of it.
+    hierarchy_->abort();
+  }
+}
+
+void Communicator::work() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    has_work_.wait(lock, [this] { return stopping_ || (!busy_ && !queue_.empty()); });
+    if (stopping_) return;
+    run_next(lock);
+  }
+}
+
+void Communicator::run_next(std::unique_lock<std::mutex>& lock) {
+  const Task task = std::move(queue_.front());
+  queue_.pop_front();
+  busy_ = true;
+  lock.unlock();
+  bool succeeded = false;
+  try {
+    channel_->enter(task.ticket, task.call);
+    hierarchy_->run(task.call, task.buffer);
+    channel_->finish();
+    succeeded = true;
+  } catch (const std::exception& error) {
+    channel_->record_failure(error.what());
+  }
+  lock.lock();
+  busy_ = false;
+  ended_ = task.ticket;
+  if (succeeded) succeeded_ = task.ticket;
+  has_result_.notify_all();
+}
+
+}  // namespace pdc

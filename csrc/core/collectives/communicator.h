@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "core/collectives/hierarchy.h"
+#include "core/control/agreement.h"
+
+namespace pdc {
+
+// Runs collectives one after another, in the order in which they were started, while the caller
+// goes on with its own work.
+class Communicator {
+ public:
+  struct Options {
+    std::vector<int> host_of;  // for each rank; ranks with the same number share memory
+    Terms terms;
+    TransportFactory connect;
+    Channel::Patience patience;
+    ChunkSizes sizes;
+  };
+  using Ticket = uint64_t;
+  // With kSoon the caller is about to wait, and can save waking a thread by doing the work itself.
+  enum class Waiting { kLater, kSoon };
+
+  // Returns when all ranks have arrived and agree on the terms.
+  Communicator(std::shared_ptr<Control> control, const Options& options);
+  ~Communicator();
+
+  Channel& channel() const { return *channel_; }
+
+  // Replaces the buffer's data by its mean over ranks, or by the data of `call.root`.
+  // `owner` is held for as long as the buffer is in use. The call's count is filled in here.
+  Ticket start(Call call, Buffer buffer, std::shared_ptr<void> owner, Waiting waiting);
+  void wait(Ticket ticket);
+  void run(const Call& call, Buffer buffer) {
+    wait(start(call, std::move(buffer), nullptr, Waiting::kSoon));
+  }
+
+ private:
+  struct Task {
+    Ticket ticket;
+    Call call;
+    Buffer buffer;
+    std::shared_ptr<void> owner;
+  };
+
+  void work();
+  void run_next(std::unique_lock<std::mutex>& lock);
+  void keep_watch();
+
+  const std::shared_ptr<Channel> channel_;
+  std::optional<Hierarchy> hierarchy_;
+
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable has_result_;
+  std::deque<Task> queue_;
+  bool busy_ = false;
+  bool stopping_ = false;
+  Ticket ended_ = 0;      // the last collective that is no longer running
+  Ticket succeeded_ = 0;  // the last that ended well
+  std::thread worker_;
+};
+
+}  // namespace pdc

@@ -1,0 +1,54 @@
+#include "core/collectives/pieces.h"
+
+namespace pdc {
+namespace {
+
+// Pieces start on a multiple of this: a cache line, and a whole number of any element.
+constexpr size_t kAlignment = 64;
+
+size_t divide_up(size_t value, size_t by) { return (value + by - 1) / by; }
+
+}  // namespace
+
+size_t Pieces::piece_bytes(size_t round_bytes, size_t members) {
+  return std::max<size_t>(1, divide_up(round_bytes, members * kAlignment)) * kAlignment;
+}
+
+Pieces::Pieces(size_t total_bytes, size_t members, size_t max_piece_bytes)
+    : total_bytes_(total_bytes),
+      members_(members),
+      piece_bytes_(std::min(piece_bytes(total_bytes, members), max_piece_bytes)),
+      rounds_(std::max<size_t>(1, divide_up(total_bytes, members * piece_bytes_))) {}
+
+Range Pieces::at(size_t round, size_t member) const {
+  const size_t offset = std::min(total_bytes_, (round * members_ + member) * piece_bytes_);
+  return {offset, std::min(piece_bytes_, total_bytes_ - offset)};
+}
+
+Merger::Merger(const Merge& merge, const Buffer& buffer, int me, Results results)
+    : root_(merge.root),
+      buffer_(buffer),
+      me_(me),
+      results_(results),
+      reduction_{merge.dtype, merge.scale, {}, {}} {}
+
+void Merger::operator()(Range piece, const std::vector<char*>& boxes) {
+  buffer_.for_each(piece, [&](char* own, size_t at, size_t bytes) {
+    reduction_.inputs.clear();
+    reduction_.outputs.clear();
+    for (int member = 0; member < static_cast<int>(boxes.size()); ++member) {
+      char* data = member == me_ ? own : boxes[member] + at;
+      reduction_.inputs.push_back(data);
+      if (member == me_ || results_ == Results::kToBufferAndBoxes) {
+        reduction_.outputs.push_back(data);
+      }
+    }
+    if (root_ < 0) return reduce(reduction_, bytes / size_of(reduction_.dtype));
+    const char* source = reduction_.inputs[root_];
+    for (char* output : reduction_.outputs) {
+      if (output != source) std::memcpy(output, source, bytes);
+    }
+  });
+}
+
+}  // namespace pdc

@@ -1,0 +1,64 @@
+// What the shm and network collectives have in common. Both work in rounds. A round gives each
+// member of the group one piece of the data: the others send it theirs, it merges them, and it
+// sends the result back. One member computes each value, so all get the same bits.
+#pragma once
+
+#include <vector>
+
+#include "core/base/buffer.h"
+#include "core/kernels/reduce.h"
+
+namespace pdc {
+
+// How a buffer is cut into rounds and pieces. There is always a round, even for no data.
+class Pieces {
+ public:
+  // The size of a piece, if a round is to cover about `round_bytes`.
+  static size_t piece_bytes(size_t round_bytes, size_t members);
+
+  Pieces(size_t total_bytes, size_t members, size_t max_piece_bytes);
+
+  size_t rounds() const { return rounds_; }
+  Range at(size_t round, size_t member) const;
+
+  // Takes every round through three stages, each `lag` rounds behind the one before. A round is
+  // collected just before the round 2 * lag later is posted, so the two can use the same memory.
+  template <typename Post, typename MergeOwn, typename Collect>
+  void pipeline(size_t lag, Post post, MergeOwn merge_own, Collect collect) const {
+    for (size_t turn = 0; turn < rounds_ + 2 * lag; ++turn) {
+      if (turn >= 2 * lag) collect(turn - 2 * lag);
+      if (turn < rounds_) post(turn);
+      if (turn >= lag && turn - lag < rounds_) merge_own(turn - lag);
+    }
+  }
+
+ private:
+  size_t total_bytes_, members_, piece_bytes_, rounds_;
+};
+
+// What becomes of the members' data: the root's own, or with no root their scaled sum.
+struct Merge {
+  DType dtype;
+  double scale = 1;
+  int root = -1;  // a position in the group
+
+  bool needs(int member) const { return root < 0 || root == member; }
+};
+
+// Merges pieces for one member. `boxes` holds the others' data for the piece, by member.
+class Merger {
+ public:
+  enum class Results { kToBuffer, kToBufferAndBoxes };
+
+  Merger(const Merge& merge, const Buffer& buffer, int me, Results results);
+  void operator()(Range piece, const std::vector<char*>& boxes);
+
+ private:
+  const int root_;
+  const Buffer& buffer_;
+  const int me_;
+  const Results results_;
+  Reduction reduction_;
+};
+
+}  // namespace pdc

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace pdc {
+
+// Moves bytes between hosts, and knows nothing else. Members are numbered from 0.
+class Transport {
+ public:
+  // A send or receive under way. Its memory must stay valid until it is destroyed.
+  class Transfer {
+   public:
+    virtual ~Transfer() = default;
+    // Sleeps, with no time limit. Throws if the connection breaks, or after abort().
+    virtual void wait() = 0;
+  };
+
+  virtual ~Transport() = default;
+
+  // Neither blocks. A send matches the receive with the same tag, which must have the same size.
+  virtual std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) = 0;
+  virtual std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) = 0;
+  // Ends present and future waits. May be called from any thread.
+  virtual void abort() = 0;
+};
+
+// What a transport needs in order to connect.
+struct TransportSetup {
+  int member;
+  int size;
+  std::string address;  // the only one to listen on
+  // Every member shares one value, once, and can then fetch any other's.
+  std::function<void(const std::string& value)> share;
+  std::function<std::string(int member)> fetch;
+};
+
+using TransportFactory = std::function<std::unique_ptr<Transport>(const TransportSetup&)>;
+
+}  // namespace pdc

@@ -1,0 +1,35 @@
+#include "core/control/call.h"
+
+#include <tuple>
+
+#include "core/base/error.h"
+
+namespace pdc {
+
+bool Call::operator==(const Call& other) const {
+  return std::tie(kind, dtype, root, bucket, step, count) ==
+         std::tie(other.kind, other.dtype, other.root, other.bucket, other.step, other.count);
+}
+
+std::string Call::label() const {
+  constexpr const char* kNames[] = {"the startup program", "all_reduce", "broadcast",
+                                    "the drift check"};
+  std::string label = kNames[static_cast<int>(kind)];
+  if (kind == Kind::kBroadcast) label += text(" from rank ", root);
+  if (bucket >= 0) label += text(" of bucket ", bucket);
+  if (step > 0) label += text(", step ", step);
+  return label;
+}
+
+std::string Call::describe() const {
+  return text(label(), " (", count, " x ", name_of(dtype), ")");
+}
+
+void require_same_call(int rank, const Call& call, int peer, const Call& peer_call) {
+  if (call == peer_call) return;
+  throw CommunicationError(text("rank ", rank, " is in ", call.describe(), ", but rank ", peer,
+                                " is in ", peer_call.describe(),
+                                ". Every rank must make the same calls in the same order."));
+}
+
+}  // namespace pdc

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/base/dtype.h"
+
+namespace pdc {
+
+// One collective, as all ranks must agree on it. Ranks exchange these bytes before any data counts.
+struct Call {
+  enum class Kind : int32_t { kInit, kAllReduce, kBroadcast, kDriftCheck };
+
+  Kind kind = Kind::kInit;
+  DType dtype = DType::kByte;
+  int32_t root = -1;    // whose data all ranks get; -1 for the mean of all
+  int32_t bucket = -1;  // -1 if the data is no bucket
+  uint64_t step = 0;    // 0 outside a step
+  uint64_t count = 0;
+
+  bool operator==(const Call& other) const;
+  // For example "all_reduce of bucket 3, step 41".
+  std::string label() const;
+  // The label, and the size and type of the data.
+  std::string describe() const;
+};
+
+// Throws an error that shows both calls, unless they are equal.
+void require_same_call(int rank, const Call& call, int peer, const Call& peer_call);
+
+}  // namespace pdc

@@ -1,0 +1,160 @@
+#include "core/control/channel.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/base/error.h"
+#include "core/control/interrupt.h"
+
+namespace pdc {
+namespace {
+
+// A script may handle Ctrl-C by finishing its step. That works as long as its peers turn up.
+constexpr std::chrono::seconds kInterruptGrace{1};
+constexpr size_t kMaxRanksNamed = 8;
+
+}  // namespace
+
+Channel::Channel(std::shared_ptr<Control> control, Patience patience)
+    : control_(std::move(control)), patience_(patience), id_(control_->open_channel()) {
+  heed_interrupts();
+}
+
+Channel::~Channel() { control_->close_channel(id_); }
+
+uint64_t Channel::start() {
+  const uint64_t collective = ++started_;
+  control_->mark_started(id_, collective);
+  return collective;
+}
+
+void Channel::enter(uint64_t collective, const Call& call) {
+  {
+    std::lock_guard lock(mutex_);
+    collective_ = collective;
+    call_ = call;
+  }
+  progressed();
+  check();
+}
+
+void Channel::finish() {
+  std::lock_guard lock(mutex_);
+  control_->mark_finished(id_, std::exchange(collective_, 0));
+}
+
+void Channel::heed_interrupts() {
+  listen_for_interrupts();
+  std::lock_guard lock(mutex_);
+  heeding_since_ = Clock::now();
+}
+
+void Channel::check_usable() {
+  std::lock_guard lock(mutex_);
+  if (failure_) throw CommunicationError(*failure_);
+}
+
+void Channel::check() {
+  std::lock_guard lock(mutex_);
+  if (failure_) throw CommunicationError(*failure_);
+  if (collective_ == 0) return;
+  if (const auto trouble = control_->trouble(id_, collective_)) {
+    fail_locked(explain(*trouble), trouble->kind != Control::Trouble::Kind::kGaveUp);
+  }
+
+  const auto now = Clock::now();
+  if (const uint64_t progress = progress_; progress != std::exchange(progress_seen_, progress)) {
+    silent_since_ = now;
+    warnings_ = 0;
+  }
+  const Seconds waited = now - silent_since_;
+  const auto interrupt = last_interrupt();
+  if (interrupt > heeding_since_ && now - std::max(interrupt, silent_since_) > kInterruptGrace) {
+    fail_locked(text("rank ", job().rank, " was interrupted while it waited in ", call_.label()));
+  }
+  if (waited >= patience_.timeout) {
+    fail_locked(text("timeout: ", whom_we_wait_for(patience_.timeout),
+                     " If that is to be expected, raise timeout= or PADDLE_COLLECTIVE_TIMEOUT."));
+  }
+  if (waited >= patience_.warn_every * (warnings_ + 1)) {
+    log(whom_we_wait_for(patience_.warn_every * ++warnings_));
+  }
+}
+
+void Channel::fail(const std::string& reason) {
+  std::lock_guard lock(mutex_);
+  fail_locked(reason);
+}
+
+void Channel::record_failure(const std::string& reason) {
+  std::lock_guard lock(mutex_);
+  record_locked(reason, true);
+}
+
+void Channel::record_locked(const std::string& reason, bool tell_peers) {
+  if (failure_) return;
+  failure_ = reason;
+  if (tell_peers) control_->give_up(id_, reason);
+}
+
+void Channel::fail_locked(const std::string& reason, bool tell_peers) {
+  record_locked(reason, tell_peers);
+  throw CommunicationError(*failure_);
+}
+
+void Channel::fail_in_transport(const std::string& symptom) {
+  const auto deadline = Clock::now() + std::chrono::seconds(2);
+  for (; Clock::now() < deadline; std::this_thread::sleep_for(kTick / 5)) check();
+  std::lock_guard lock(mutex_);
+  fail_locked(text("the network failed for rank ", job().rank, " in ", call_.label(), ": ", symptom,
+                   ". Hosts must be able to reach each other on any port."));
+}
+
+std::string Channel::explain(const Control::Trouble& trouble) const {
+  const std::string who = job().name(trouble.rank);
+  const std::string when = text(" while rank ", job().rank, " waited for it in ", call_.label());
+  switch (trouble.kind) {
+    case Control::Trouble::Kind::kDied:
+      return text(who, " died", when, ". Its log, or its machine's, may say why.");
+    case Control::Trouble::Kind::kGaveUp:
+      return text(trouble.reason, " (Reported by rank ", trouble.rank, ".)");
+    case Control::Trouble::Kind::kExited:
+      break;
+  }
+  return text(who, " exited", when, ". See its log for an error.",
+              call_.step > 0 ? " If it ran out of data, give every rank the same number of batches."
+                             : "");
+}
+
+std::string Channel::whom_we_wait_for(Seconds waited) {
+  const std::vector<int> missing = control_->missing(id_, collective_);
+  std::string names;
+  bool all_connected = true;
+  for (size_t i = 0; i < missing.size(); ++i) {
+    if (i < kMaxRanksNamed) names += (i > 0 ? ", " : "") + job().name(missing[i]);
+    all_connected &= control_->has_connected(missing[i]);
+  }
+  if (missing.size() > kMaxRanksNamed) names += text(" and ", missing.size() - kMaxRanksNamed, " more");
+  if (missing.empty()) names = "data, although every rank has arrived,";
+  return text("rank ", job().rank, " has waited ", waited.count(), " s for ", names, " in ",
+              call_.label(), ".",
+              all_connected ? ""
+                            : " There is no connection yet: check that every rank was started, "
+                              "with the same endpoints and PADDLE_JOB_ID, and can be reached.");
+}
+
+void Channel::post(int peer, Topic topic, const std::string& value) {
+  control_->post(peer, id_, topic, value);
+}
+
+void Channel::post_to_all(Topic topic, const std::string& value) {
+  for (int peer = 0; peer < job().size(); ++peer) post(peer, topic, value);
+}
+
+std::string Channel::take(int peer, Topic topic) {
+  for (;; check()) {
+    if (auto value = control_->take(peer, id_, topic)) return std::move(*value);
+  }
+}
+
+}  // namespace pdc

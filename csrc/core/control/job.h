@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace pdc {
+
+// Who takes part in a job, and which of them this process is.
+struct Job {
+  int rank = 0;
+  std::vector<std::string> endpoints;  // "address:port", an IPv6 address in brackets
+  std::string id;                      // tells apart jobs that have the same endpoints
+
+  int size() const { return static_cast<int>(endpoints.size()); }
+
+  std::string address(int of) const {
+    const std::string host = endpoints[of].substr(0, endpoints[of].rfind(':'));
+    return host.front() == '[' ? host.substr(1, host.size() - 2) : host;
+  }
+  std::string port(int of) const { return endpoints[of].substr(endpoints[of].rfind(':') + 1); }
+
+  // How messages refer to a rank.
+  std::string name(int of) const {
+    return "rank " + std::to_string(of) + " (" + endpoints[of] + ")";
+  }
+
+  // Equal on all ranks of a job, and on no others.
+  std::string identity() const {
+    std::string all = id;
+    for (const auto& endpoint : endpoints) all += "," + endpoint;
+    return all;
+  }
+};
+
+}  // namespace pdc

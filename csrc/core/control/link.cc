@@ -1,0 +1,64 @@
+#include "core/control/link.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace pdc {
+namespace {
+
+struct Header {
+  Message::Type type;
+  uint32_t body_bytes;
+  uint64_t channel;
+  uint64_t number;
+};
+
+}  // namespace
+
+void Link::send(const Message& message) {
+  const Header header{message.type, static_cast<uint32_t>(message.body.size()), message.channel,
+                      message.number};
+  unsent_.append(reinterpret_cast<const char*>(&header), sizeof header).append(message.body);
+  flush();
+}
+
+void Link::flush() {
+  const ssize_t sent = ::send(fd(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
+  if (sent >= 0) {
+    unsent_.erase(0, sent);
+  } else if (errno != EAGAIN && errno != EINTR) {
+    // Not yet broken: what the peer said last, perhaps its goodbye, is still to be read.
+    unsent_.clear();
+  }
+}
+
+std::optional<Message> Link::receive(size_t max_body_bytes) {
+  Header header;
+  if (!fill(sizeof header)) return std::nullopt;
+  std::memcpy(&header, received_.data(), sizeof header);
+  broken_ = header.type < Message::Type::kHello || header.type > Message::Type::kGoodbye ||
+            header.body_bytes > max_body_bytes;
+  if (!fill(sizeof header + header.body_bytes)) return std::nullopt;
+  Message message{header.type, header.channel, header.number, received_.substr(sizeof header)};
+  received_.clear();
+  return message;
+}
+
+bool Link::fill(size_t bytes) {
+  while (!broken_ && received_.size() < bytes) {
+    char block[16384];
+    const ssize_t got = recv(fd(), block, std::min(sizeof block, bytes - received_.size()), 0);
+    if (got > 0) {
+      received_.append(block, got);
+    } else {
+      broken_ = got == 0 || (errno != EAGAIN && errno != EINTR);
+      return false;
+    }
+  }
+  return !broken_;
+}
+
+}  // namespace pdc

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/base/dtype.h"
+
+namespace pdc {
+
+// Every output becomes scale * (input 0 + input 1 + ...). An output may be one of the inputs.
+// Inputs are added in order, so the result does not depend on how the data was cut into pieces.
+// Half floats are added in float32 and rounded once.
+struct Reduction {
+  DType dtype;
+  double scale;
+  std::vector<const char*> inputs;
+  std::vector<char*> outputs;
+};
+
+// Runs the best kernel that this processor has. All kernels give the same bits.
+void reduce(const Reduction& reduction, size_t count);
+
+// Works on the elements from `begin` up to `end`.
+void reduce_portable(const Reduction& reduction, size_t begin, size_t end);
+
+// Works on as many whole vectors as fit, and returns the number of elements done:
+// none on a processor without AVX2.
+size_t reduce_avx2(const Reduction& reduction, size_t count);
+
+}  // namespace pdc

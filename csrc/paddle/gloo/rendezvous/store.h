@@ -1,0 +1,2 @@
+// Paddle's headers include this path.
+#include "gloo/declarations.h"

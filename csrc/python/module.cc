@@ -1,0 +1,12 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "core/training/process.h"
+
+NB_MODULE(_core, module) {
+  nanobind::enum_<pdc::Stage>(module, "Stage")
+      .value("NOT_STARTED", pdc::Stage::kNotStarted)
+      .value("STARTED", pdc::Stage::kStarted)
+      .value("TRAINING", pdc::Stage::kTraining);
+  module.def("stage_of", &pdc::stage_of);
+}

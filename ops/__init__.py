@@ -1,0 +1,1 @@
+"""Communication: the cluster's description and the custom ops."""

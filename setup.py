@@ -1,0 +1,52 @@
+"""Builds csrc/ with CMake, and maps the top-level folders into the package paddle_collective."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent.resolve()
+FOLDERS = {
+    "paddle_collective.transpiler": "transpiler",
+    "paddle_collective.ops": "ops",
+}
+# The shim is compiled on first use, so its sources and core's headers are installed too.
+SHIM_SOURCES = "paddle_collective.ops.csrc"
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        import nanobind
+
+        build = Path(self.build_temp).resolve()
+        target = Path(self.get_ext_fullpath(ext.name)).parent.resolve()
+        configure = [
+            *("cmake", "-S", ROOT, "-B", build, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"),
+            f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dnanobind_DIR={nanobind.cmake_dir()}",
+        ]
+        if subprocess.run(configure, check=False).returncode != 0:
+            sys.exit(
+                "paddle-collective needs a C++17 compiler and Python's headers: "
+                "`apt install g++ python3-dev` or `dnf install gcc-c++ python3-devel`."
+            )
+        subprocess.run(["cmake", "--build", build], check=True)
+        subprocess.run(["cmake", "--install", build, "--prefix", target], check=True)
+
+
+setup(
+    packages=[
+        *FOLDERS,
+        *(f"{name}.{inner}" for name, folder in FOLDERS.items() for inner in find_packages(folder)),
+        SHIM_SOURCES,
+    ],
+    package_dir={**FOLDERS, SHIM_SOURCES: "csrc"},
+    include_package_data=False,
+    package_data={"": ["py.typed", "*.pyi"], SHIM_SOURCES: ["**/*.h", "paddle/*.cc"]},
+    ext_modules=[Extension("paddle_collective.ops._core", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -1,0 +1,15 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class TranspileError(ValueError):
+    """The arguments are wrong, or the program cannot be rewritten correctly. Nothing was changed."""
+
+
+@contextmanager
+def checking_arguments() -> Iterator[None]:
+    """Report as a TranspileError what `ops`, which does not know that class, finds wrong."""
+    try:
+        yield
+    except ValueError as error:
+        raise TranspileError(str(error)) from None

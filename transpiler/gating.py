@@ -1,0 +1,66 @@
+"""Chooses the ops that must not run while gradients are only being accumulated."""
+
+from .analysis import Role, TrainingGraph
+from .errors import TranspileError
+from .ir.graph import Graph, Op
+
+_WAY_OUT = "Use accumulate_steps=1."
+
+
+def update_ops(training: TrainingGraph) -> list[Op]:
+    """The ops after the backward pass that change replicated state, and those that serve them."""
+    graph, roles = training.graph, training.roles
+    backward_end = training.gradients[-1].ready
+    for var, role in roles.items():
+        if role is Role.DISTRIBUTED and any(op.updates for op in var.writers):
+            raise TranspileError(
+                f"the gradient of `{var.name}` cannot be accumulated: it has is_distributed set. "
+                + _WAY_OUT
+            )
+        if role is Role.TRAINED and var.writers and var.writers[0].index < backward_end:
+            raise TranspileError(
+                f"`{var.name}` is updated before the last gradient is ready, so gradients cannot "
+                "be accumulated. Give each optimizer a program of its own, or use accumulate_steps=1."
+            )
+    replicated = {var for var, role in roles.items() if role.is_replicated}
+    writers = {op for op in graph.ops[backward_end:] if not replicated.isdisjoint(op.outputs)}
+    if not writers:
+        raise TranspileError(f"no op updates a parameter, so nothing can be skipped. {_WAY_OUT}")
+    span = graph.ops[backward_end : max(op.index for op in writers) + 1]
+
+    gated = set()
+    changed = set()
+    for op in span:
+        if op in writers or not changed.isdisjoint(op.inputs):
+            gated.add(op)
+            changed.update(op.outputs)
+    for op in gated:
+        if not all(
+            var.writers[0] is not op or var.persists or gated.issuperset(var.readers)
+            for var in op.outputs
+        ):
+            raise TranspileError(
+                f"a result of `{op.type}` is used after the update, but would exist only in runs "
+                f"that update. {_WAY_OUT}"
+            )
+    for op in reversed(span):
+        if op not in gated and _only_serves(graph, op, gated):
+            gated.add(op)
+    return [op for op in span if op in gated]
+
+
+def _only_serves(graph: Graph, op: Op, gated: set[Op]) -> bool:
+    """Whether skipping the op saves work and loses nothing.
+
+    A gated value cannot be fetched, so single numbers stay outside: users log the gradient's norm.
+    """
+    for var in op.outputs:
+        type_ = graph.type_of(var)
+        if var.persists or not var.readers or not gated.issuperset(var.readers):
+            return False
+        if type_ is None or type_.count == 1 or len(var.writers) > 1:
+            return False
+    # Moved to the end, it must not miss an input that an op outside overwrites in between.
+    return bool(op.outputs) and all(
+        writer.index < op.index or writer in gated for var in op.inputs for writer in var.writers
+    )

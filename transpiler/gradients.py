@@ -1,0 +1,184 @@
+"""Finds each parameter's raw gradient: after the backward pass, before clipping and weight decay.
+
+PIR ops carry no role, so this goes by dataflow. It follows what the gradient ops produce up to the
+optimizer's ops, and on each such way picks the place at which to take the mean.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import TranspileError
+from .ir.graph import Graph, Op, TensorType, Var
+
+# The mean may be taken before or after any of these. The backward pass itself uses them.
+_LINEAR = frozenset(
+    "add add_n assign cast reshape scale share_data squeeze transpose unsqueeze".split()  # noqa: SIM905
+)
+# These turn a gradient into a figure about it, such as the norm that clipping uses.
+_SUMMARIES = frozenset(
+    """all amax amin any frobenius_norm isfinite isinf isnan l1_norm max mean min p_norm shape
+    shape64 squared_l2_norm sum""".split()  # noqa: SIM905
+)
+_WAY_OUT = "Pass the gradients yourself: transpile(params_grads=optimizer.minimize(loss))."
+
+
+@dataclass(frozen=True)
+class Gradient:
+    parameter: Var
+    var: Var
+    type: TensorType
+    ready: int  # the index of the first op that can see it
+    needed: int  # the index of the first op that does
+
+
+@dataclass(frozen=True)
+class _Way:
+    """How a value derives from the backward pass."""
+
+    # Values that could be averaged in its stead, earliest first. Empty if none is known.
+    places: tuple[Var, ...]
+    is_linear: bool  # no other op has followed the last of them
+
+
+def find_gradients(graph: Graph, params_grads: Any = None) -> list[Gradient]:
+    """The gradients to average, in the order in which they become ready."""
+    backward = {op for op in graph.ops if is_backward(op)}
+    inner = _inside_backward_pass(graph, backward)
+    if params_grads is None:
+        pairs = _follow(graph, backward, inner)
+    else:
+        pairs = _look_up(graph, params_grads, inner)
+    # Two parameters that are only ever added may share one gradient.
+    unique = {var: parameter for parameter, var in pairs if not parameter.distributed}
+    gradients = [_describe(graph, parameter, var) for var, parameter in unique.items()]
+    return sorted(gradients, key=lambda gradient: gradient.ready)
+
+
+def is_backward(op: Op) -> bool:
+    return any(each.type.endswith("_grad") for each in op.walk())
+
+
+def _inside_backward_pass(graph: Graph, backward: set[Op]) -> set[Var]:
+    """Temporaries that a gradient op goes on to use. They must stay this rank's own."""
+    inner: set[Var] = set()
+    for op in reversed(graph.ops):
+        if op in backward or not inner.isdisjoint(op.outputs):
+            inner.update(var for var in op.inputs if not var.persists)
+    return inner
+
+
+def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var, Var]]:
+    ways: dict[Var, _Way] = {}
+    summaries: set[Var] = set()
+    pairs = []
+    backward_end = 0
+    for op in graph.ops:
+        if any(each.updates for each in op.walk() if each is not op):
+            raise TranspileError(f"an optimizer runs inside `{op.type}`. {_WAY_OUT}")
+        if op in backward:
+            backward_end = op.index
+            ways.update((var, _Way((var,), True)) for var in op.outputs)
+        elif op.updates:
+            for parameter, given in op.updates:
+                places = ways[given].places if given in ways else ()
+                pairs.append((parameter, _choose(graph, parameter, places, inner, backward_end)))
+        else:
+            _pass_on(op, ways, summaries)
+    if not pairs:
+        raise TranspileError(
+            "the main program has no optimizer: call optimizer.minimize(loss) before transpile(), "
+            "under paddle.enable_static(). If it updates parameters by hand, pass params_grads=."
+        )
+    return pairs
+
+
+def _pass_on(op: Op, ways: dict[Var, _Way], summaries: set[Var]) -> None:
+    incoming = {ways[var] for var in op.inputs if var in ways}
+    sees_summary = not summaries.isdisjoint(op.inputs)
+    outputs = [var for var in op.outputs if not var.persists]
+    if not incoming or op.type in _SUMMARIES:
+        if incoming or sees_summary:
+            summaries.update(outputs)
+        return
+    histories = {way.places for way in incoming}
+    places = histories.pop() if len(histories) == 1 else ()
+    linear = op.type in _LINEAR and not sees_summary and all(way.is_linear for way in incoming)
+    for var in outputs:
+        ways[var] = _Way((*places, var), True) if linear else _Way(places, False)
+
+
+def _choose(
+    graph: Graph, parameter: Var, places: Iterable[Var], inner: set[Var], backward_end: int
+) -> Var:
+    fitting = [var for var in places if var not in inner and _fits(graph, parameter, var)]
+    if not fitting:
+        raise TranspileError(
+            f"cannot tell which value is the gradient of `{parameter.name}`. {_WAY_OUT}"
+        )
+    # Ops amid the backward pass belong to it, and should not have to wait for the mean. Those
+    # after it may be the user's, and the gradient that the user holds must be the mean.
+    amid = [var for var in fitting if var.writers[0].index <= backward_end]
+    return amid[-1] if amid else fitting[0]
+
+
+def _fits(graph: Graph, parameter: Var, var: Var) -> bool:
+    wanted, found = graph.type_of(parameter), graph.type_of(var)
+    return (
+        wanted is not None
+        and found is not None
+        and found.dtype == wanted.dtype
+        and len(found.shape) == len(wanted.shape)
+        and all(size in (-1, known) for size, known in zip(found.shape, wanted.shape, strict=True))
+    )
+
+
+def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var, Var]]:
+    match params_grads:
+        # All that minimize() returns: the optimizer's ops, and then the pairs.
+        case [[*_], [[_, _], *_] as given]:
+            pass
+        case [_, *_] as given:
+            pass
+        case _:
+            given = [params_grads]
+    pairs = []
+    for pair in given:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TranspileError(
+                "params_grads must be what minimize() returns, or a list of one or more "
+                "(parameter, gradient) pairs."
+            )
+        if pair[1] is None:
+            continue
+        parameter, var = map(graph.find, pair)
+        if parameter is None or var is None or not parameter.persists:
+            raise TranspileError(
+                "params_grads has a pair that is not a parameter and a gradient of the main "
+                "program. Pass the program that they belong to, not a clone of it."
+            )
+        if not _fits(graph, parameter, var):
+            raise TranspileError(
+                f"params_grads gives `{parameter.name}`, {graph.type_of(parameter)}, a gradient of "
+                f"{graph.type_of(var)}. Give it a dense one of its own shape and dtype."
+            )
+        if var in inner:
+            raise TranspileError(
+                f"the backward pass goes on to use the gradient of `{parameter.name}`. "
+                "Give the optimizer, and params_grads, a copy of it: paddle.assign(gradient)."
+            )
+        pairs.append((parameter, var))
+    return pairs
+
+
+def _describe(graph: Graph, parameter: Var, var: Var) -> Gradient:
+    type_ = graph.type_of(parameter)
+    if type_ is None or not type_.is_float:
+        raise TranspileError(
+            f"`{parameter.name}` is {type_}, and only float16, bfloat16, float32 and float64 "
+            "gradients can be averaged. Keep it as real numbers, or freeze it."
+        )
+    # Later writers, if any, work in place on the mean.
+    ready = var.writers[0].index + 1 if var.writers else 0
+    needed = min((op.index for op in var.readers), default=len(graph.ops))
+    return Gradient(parameter, var, type_, ready, needed)

@@ -1,0 +1,92 @@
+"""A program as plain data, the same for every IR.
+
+A `Var` is a place in memory, not a value: an op that works in place has the same `Var` among its
+inputs and its outputs, and program order says which value a reader sees.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]  # -1 where a size is known only at run time
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _ITEM_BYTES
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """For float types only."""
+        return self.count * _ITEM_BYTES[self.dtype]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Kind(enum.Enum):
+    TEMPORARY = enum.auto()
+    FEED = enum.auto()
+    PARAMETER = enum.auto()
+    STATE = enum.auto()  # lasts between steps, but is no parameter
+    HANDLE = enum.auto()  # ours
+
+
+@dataclass(slots=True, eq=False)
+class Var:
+    # Lets the adapter find this variable again, in the program or in a clone of it.
+    address: Any
+    kind: Kind = Kind.TEMPORARY
+    name: str = ""  # temporaries have none
+    trainable: bool = False
+    distributed: bool = False
+    # The top-level ops that touch it, in order.
+    writers: list["Op"] = field(default_factory=list)
+    readers: list["Op"] = field(default_factory=list)
+
+    @property
+    def persists(self) -> bool:
+        return self.kind is Kind.PARAMETER or self.kind is Kind.STATE
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    type: str  # Paddle's name, with no dialect and no underscore for "in place"
+    index: int  # in `Graph.ops`; an op inside control flow has that of the op around it
+    address: Any
+    # Control flow lists here all that the ops inside it read and write outside it.
+    inputs: list[Var]
+    outputs: list[Var]
+    body: tuple["Op", ...] = ()
+    condition: Var | None = None  # of an `if`
+    # An optimizer's op: each parameter with the gradient that it is given.
+    updates: tuple[tuple[Var, Var], ...] = ()
+    # BatchNorm's running mean and variance.
+    statistics: tuple[Var, ...] = ()
+    # May differ between ranks that give it the same inputs: random numbers, readers, Python code.
+    varies: bool = False
+
+    def walk(self) -> Iterator["Op"]:
+        yield self
+        for inner in self.body:
+            yield from inner.walk()
+
+
+@dataclass
+class Graph:
+    ops: list[Op]
+    variables: dict[str, Var]  # feeds, parameters and state
+    # None for what is no dense tensor. Asking Paddle is slow, so this is done on demand.
+    type_of: Callable[[Var], TensorType | None]
+    # The variable behind one of Paddle's own objects, or None if it is not in this program.
+    find: Callable[[Any], Var | None]

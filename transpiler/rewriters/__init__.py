@@ -1,0 +1,1 @@
+"""The ways to keep replicas together, one a file."""

@@ -1,0 +1,1 @@
+"""What acts on a running job, given its plan."""
