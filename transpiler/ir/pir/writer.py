@@ -23,7 +23,9 @@ def edit_startup(startup: Program, edits: Edits) -> Any:
         after = ours[-1].result(0) if ours else None
         [handle] = _C_ops._run_custom_op(OpType.COMM_INIT.value, after, *edits.comm_init)
         handle.persistable = True
-        _pir_ops.set_persistable_value(handle, edits.handle)
+        handle.get_defining_op().callstack = []
+        # Not as a shadow output: each new executor would free that under the older ones.
+        _pir_ops.set_parameter(handle, edits.handle)
         # The operand of set_parameter is not the scope's variable once that exists.
         variables = [
             _pir_ops.parameter(name)
@@ -32,7 +34,7 @@ def edit_startup(startup: Program, edits: Edits) -> Any:
             for name in edits.broadcast
         ]
         if variables:
-            _append(OpType.BROADCAST, handle, variables, 0)
+            _append(OpType.BROADCAST, _pir_ops.parameter(edits.handle), variables, 0)
     return handle.type()
 
 
@@ -69,6 +71,7 @@ def _from_scope(program: Program, name: str, type_: Any) -> Any:
 
 def _append(type_: OpType, token: Any, tensors: Any, *attributes: Any) -> Any:
     op = _C_ops._run_custom_op(type_.value, token, tensors, *attributes)[0].get_defining_op()
+    op.callstack = []  # Paddle would print transpile()'s own stack above each of our errors
     # Readers keep the original values, and the executor prints every op at every step: drop the
     # split that Paddle adds after a vector.
     for result in op.results()[1:]:

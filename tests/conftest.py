@@ -1,0 +1,18 @@
+import os
+
+import paddle
+import pytest
+from hypothesis import settings
+
+from paddle_collective.ops.loader import load_ops
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _static_paddle_and_no_launcher():
+    for name in [name for name in os.environ if name.startswith("PADDLE_")]:
+        del os.environ[name]
+    paddle.enable_static()
+    load_ops()

@@ -1,0 +1,131 @@
+"""Runs functions of tests/workers as the ranks of a job, in real processes on loopback."""
+
+import itertools
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+# Below the ephemeral range, and apart for each pytest worker.
+_ports = itertools.count(12000 + 2000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 10)
+
+
+def free_ports():
+    """The first of ten free ports in a row."""
+    for first in _ports:
+        try:
+            for port in range(first, first + 10):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        return first
+
+
+def clean_env(**extra):
+    env = {key: value for key, value in os.environ.items() if not key.startswith("PADDLE_")}
+    return {**env, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **extra}
+
+
+def fleetrun(ranks, folder, *script, python=sys.executable, env=None, timeout=600):
+    """Run a script under the real launcher, and return each rank's log."""
+    logs = Path(folder) / "log"
+    command = [python, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+    command += ["--ips", "127.0.0.1", "--start_port", free_ports()]
+    command += ["--nproc_per_node", ranks, "--log_dir", logs, *script]
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=folder,
+        env=clean_env(**env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as launcher:
+        try:
+            output, _ = launcher.communicate(timeout=timeout)
+        finally:
+            launcher.terminate()
+    assert launcher.returncode == 0, output[-6000:]
+    return [(logs / f"workerlog.{rank}").read_text() for rank in range(ranks)]
+
+
+def launch(ranks, folder, function, env=None, **arguments):
+    """Call "module.function" on every rank, under the launcher, and return the results."""
+    fleetrun(ranks, folder, *_worker(folder, function, arguments), env=env)
+    return [_result(folder, rank) for rank in range(ranks)]
+
+
+def _worker(folder, function, arguments):
+    return [str(TESTS / "worker.py"), str(folder), function, repr(arguments)]
+
+
+def _result(folder, rank):
+    return pickle.loads((Path(folder) / f"result.{rank}").read_bytes())
+
+
+class Job:
+    """Ranks with no launcher above them, so that a test sees how each one ends by itself."""
+
+    def __init__(self, folder, function, hosts, *, absent=(), env=None, **arguments):
+        """`hosts` has a number for each rank: 1 stands for 127.0.0.1, and so on."""
+        self.folder = Path(folder)
+        first = free_ports()
+        self.endpoints = [f"127.0.0.{host}:{first + rank}" for rank, host in enumerate(hosts)]
+        self._command = [sys.executable, *_worker(folder, function, arguments)]
+        self._env = env or {}
+        self.processes = {}
+        for rank in range(len(hosts)):
+            if rank not in absent:
+                self.start(rank)
+
+    def start(self, rank):
+        env = clean_env(
+            PADDLE_TRAINER_ID=str(rank),
+            PADDLE_TRAINER_ENDPOINTS=",".join(self.endpoints),
+            **self._env,
+        )
+        with open(self.folder / f"log.{rank}", "w") as log:
+            self.processes[rank] = subprocess.Popen(
+                self._command, cwd=self.folder, env=env, stdout=log, stderr=subprocess.STDOUT
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes.values():
+            process.kill()
+            process.wait()
+
+    def name(self, rank):
+        return f"rank {rank} ({self.endpoints[rank]})"
+
+    def log(self, rank):
+        return (self.folder / f"log.{rank}").read_text()
+
+    def await_log(self, rank, text, seconds=120):
+        deadline = time.monotonic() + seconds
+        while True:
+            ended = self.processes[rank].poll() is not None
+            if text in self.log(rank):
+                return
+            assert not ended and time.monotonic() < deadline, f"no {text!r} in:\n{self.log(rank)}"
+            time.sleep(0.02)
+
+    def exit_code(self, rank, seconds=120):
+        return self.processes[rank].wait(seconds)
+
+    def results(self):
+        for rank in self.processes:
+            assert self.exit_code(rank, 300) == 0, self.log(rank)
+        return [_result(self.folder, rank) for rank in sorted(self.processes)]
+
+
+def run(folder, function, hosts=(1, 1), **arguments):
+    with Job(folder, function, hosts, **arguments) as job:
+        return job.results()
