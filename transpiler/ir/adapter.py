@@ -18,8 +18,10 @@ class Adapter(Protocol):
 
     def clone(self, program: Program) -> Program: ...
 
-    def apply(self, edits: Edits, startup: Program, main: Program) -> None:
-        """Change the programs that were read, or clones of them."""
+    def edit_startup(self, startup: Program, edits: Edits) -> None: ...
+
+    def edit_main(self, main: Program, edits: Edits) -> None:
+        """Change the program that was read, or a clone of it."""
 
     def broadcast_program(
         self, main: Program, handle: str, names: Sequence[str], root: int

@@ -1,6 +1,8 @@
 """The steps that all rewriters share: analyse, plan, rewrite, verify."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -21,6 +23,18 @@ from ..runtime.unused import warn_at_exit_if_unused
 from ..verifier import verify
 
 MAX_COUNT = 2**31 - 1
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A graph is many small objects and no garbage: searching it would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Collective:
@@ -44,6 +58,7 @@ class Collective:
         self.main_program: Program = None
         self.wait_port = True
 
+    @_without_collector()
     def transpile(
         self,
         startup_program: Program = None,
@@ -94,9 +109,10 @@ class Collective:
             self._rewrite(editor, buckets)
             load_ops()
             trial = ir.clone(main)
-            ir.apply(edits, ir.clone(startup), trial)
+            ir.edit_main(trial, edits)
             verify(ir.read(trial), decisions.local)
-            ir.apply(edits, startup, main)
+            ir.edit_main(main, edits)
+            ir.edit_startup(startup, edits)
             handle = edits.handle
             warn_at_exit_if_unused(handle)
 

@@ -18,9 +18,11 @@ class PirAdapter:
     def clone(self, program: Program) -> Program:
         return program.clone()
 
-    def apply(self, edits: Edits, startup: Program, main: Program) -> None:
-        handle_type = writer.edit_startup(startup, edits)
-        writer.edit_main(main, edits, handle_type)
+    def edit_startup(self, startup: Program, edits: Edits) -> None:
+        writer.edit_startup(startup, edits)
+
+    def edit_main(self, main: Program, edits: Edits) -> None:
+        writer.edit_main(main, edits)
 
     def broadcast_program(
         self, main: Program, handle: str, names: Sequence[str], root: int

@@ -1,6 +1,8 @@
 """Carries out `Edits` on PIR programs."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -13,17 +15,15 @@ from ..graph import Op, Var
 from .reader import DECLARATIONS, initialisers
 
 
-def edit_startup(startup: Program, edits: Edits) -> Any:
-    """Returns the type of the handle."""
+def edit_startup(startup: Program, edits: Edits) -> None:
     ops = startup.global_block().ops
     setters = initialisers(ops)
     # Two programs may share a startup program, and all ranks must set them up in the same order.
     ours = [op for op in ops if op.name().startswith("custom_op.pdc_")]
-    with paddle.static.program_guard(startup):
+    with _building(startup):
         after = ours[-1].result(0) if ours else None
         [handle] = _C_ops._run_custom_op(OpType.COMM_INIT.value, after, *edits.comm_init)
         handle.persistable = True
-        handle.get_defining_op().callstack = []
         # Not as a shadow output: each new executor would free that under the older ones.
         _pir_ops.set_parameter(handle, edits.handle)
         # The operand of set_parameter is not the scope's variable once that exists.
@@ -34,13 +34,14 @@ def edit_startup(startup: Program, edits: Edits) -> Any:
             for name in edits.broadcast
         ]
         if variables:
-            _append(OpType.BROADCAST, _pir_ops.parameter(edits.handle), variables, 0)
-    return handle.type()
+            token = _pir_ops.parameter(edits.handle)
+            _append(OpType.BROADCAST, token, _pir_ops.builtin_combine(variables), 0)
 
 
-def edit_main(main: Program, edits: Edits, handle_type: Any) -> None:
-    with paddle.static.program_guard(main):
-        writer = _MainWriter(main.global_block(), _from_scope(main, edits.handle, handle_type))
+def edit_main(main: Program, edits: Edits) -> None:
+    handle = _from_scope(main, edits.handle, _handle_type())
+    with _building(main):
+        writer = _MainWriter(main.global_block(), handle)
         for insertion in sorted(edits.insertions, key=lambda each: each.position):
             writer.insert(insertion)
         if edits.gated:
@@ -48,18 +49,37 @@ def edit_main(main: Program, edits: Edits, handle_type: Any) -> None:
 
 
 def broadcast_program(main: Program, handle: str, names: Sequence[str], root: int) -> Program:
-    block = main.global_block()
     declared = {
         op.str_attr(DECLARATIONS[op.name()]): op.result(0)
-        for op in block.ops
+        for op in main.global_block().ops
         if op.name() in DECLARATIONS
     }
     program = paddle.pir.Program()
-    with paddle.static.program_guard(program):
-        token = _from_scope(program, handle, block.kwargs()[handle].type())
-        variables = [_from_scope(program, name, declared[name].type()) for name in names]
-        _append(OpType.BROADCAST, token, variables, root)
+    token = _from_scope(program, handle, _handle_type())
+    variables = [_from_scope(program, name, declared[name].type()) for name in names]
+    with _building(program):
+        _append(OpType.BROADCAST, token, _pir_ops.builtin_combine(variables), root)
     return program
+
+
+@contextmanager
+def _building(program: Program) -> Iterator[None]:
+    """Add ops without a record of Python's stack: it is slow, and would head each of our errors."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    try:
+        with paddle.static.program_guard(program):
+            yield
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
+
+
+def _handle_type() -> Any:
+    scratch = paddle.pir.Program()
+    with _building(scratch):
+        return paddle.static.data("handle", [1], "int64").type()
 
 
 def _from_scope(program: Program, name: str, type_: Any) -> Any:
@@ -69,15 +89,22 @@ def _from_scope(program: Program, name: str, type_: Any) -> Any:
     return value
 
 
-def _append(type_: OpType, token: Any, tensors: Any, *attributes: Any) -> Any:
-    op = _C_ops._run_custom_op(type_.value, token, tensors, *attributes)[0].get_defining_op()
-    op.callstack = []  # Paddle would print transpile()'s own stack above each of our errors
-    # Readers keep the original values, and the executor prints every op at every step: drop the
-    # split that Paddle adds after a vector.
-    for result in op.results()[1:]:
-        for unused in result.all_used_ops():
-            unused.erase()
-    return op
+def _append(type_: OpType, token: Any, operand: Any, *attributes: Any) -> Any:
+    """Add one of our ops, on a tensor or a vector of them, and return the token after it."""
+    if not operand.is_combine():
+        return _C_ops._run_custom_op(type_.value, token, operand, *attributes)[0]
+    # Paddle's time is quadratic in the length of a vector, so build with one element and swap.
+    token = _C_ops._run_custom_op(type_.value, token, [token], *attributes)[0]
+    op = token.get_defining_op()
+    placeholder = op.operand_source(1).get_defining_op()
+    op.operand(1).set_source(operand)
+    placeholder.erase()
+    for vector in op.results()[1:]:
+        # Readers keep the original values, so the split that Paddle adds has no use.
+        for split in vector.all_used_ops():
+            split.erase()
+        vector.set_type(operand.type())
+    return token
 
 
 class _MainWriter:
@@ -85,21 +112,21 @@ class _MainWriter:
         self._block = block
         self._ops = block.ops
         self._token = handle
+        # The executor prints every op at every step, so a start and its wait share one vector.
         self._vectors: dict[tuple[Var, ...], Any] = {}
 
     def insert(self, insertion: Insertion) -> None:
-        if insertion.before is None:
+        tensors, before = insertion.tensors, insertion.before
+        if before is None:
             pir.set_insertion_point_to_block_end(self._block)
         else:
-            pir.set_insertion_point(self._ops[insertion.before.address])
-        if isinstance(insertion.tensors, Var):
-            tensors = self._value(insertion.tensors, insertion.before)
-        else:
-            tensors = [self._value(var, insertion.before) for var in insertion.tensors]
-        op = _append(insertion.type, self._token, tensors, *insertion.attributes)
-        self._token = op.result(0)
-        if not isinstance(insertion.tensors, Var):
-            self._reuse_vector(op, insertion.tensors)
+            pir.set_insertion_point(self._ops[before.address])
+        if isinstance(tensors, Var):
+            operand = self._value(tensors, before)
+        elif (operand := self._vectors.get(tensors)) is None:
+            values = [self._value(var, before) for var in tensors]
+            operand = self._vectors[tensors] = _pir_ops.builtin_combine(values)
+        self._token = _append(insertion.type, self._token, operand, *insertion.attributes)
 
     def gate(self, gated: list[Op]) -> None:
         ops = [self._ops[op.address] for op in gated]
@@ -120,13 +147,6 @@ class _MainWriter:
             # Only a declaration can come this late, and it may stand anywhere.
             self._ops[position].move_before(self._ops[0])
         return self._ops[position].result(result)
-
-    def _reuse_vector(self, op: Any, variables: tuple[Var, ...]) -> None:
-        made = op.operand_source(1)
-        known = self._vectors.setdefault(variables, made)
-        if not known.is_same(made):
-            op.operand(1).set_source(known)
-            made.get_defining_op().erase()
 
 
 def _move_into_branch(op: Any, end: Any) -> None:

@@ -1,0 +1,77 @@
+"""How much of the transfer is hidden behind computation, on a 1 Gbit link."""
+
+import operator
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import median
+
+from pair import Host, Pair, interleave, median_of, verdict
+from workloads import CLASSES, Workload
+
+WIDTHS = (1024,) * 9 + (CLASSES,)
+STEPS = 2
+_SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def slow_link() -> Iterator[list[Host]]:
+    """Two new network namespaces that reach each other and nothing else."""
+    names = [f"pdc-bench-{os.getpid()}-{side}" for side in (0, 1)]
+    with ExitStack() as stack:
+        for name in names:
+            _run(f"ip netns add {name}")
+            stack.callback(_run, f"ip netns delete {name}")
+        _run(f"ip link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        hosts = [
+            Host(f"10.77.0.{side + 1}", "link0", ("ip", "netns", "exec", name))
+            for side, name in enumerate(names)
+        ]
+        for name, host in zip(names, hosts, strict=True):
+            _run(f"ip -n {name} address add {host.address}/24 dev link0")
+            _run(f"ip -n {name} link set link0 up")
+            _run(f"ip -n {name} link set lo up")
+            _run(f"tc -n {name} qdisc add dev link0 {_SHAPER}")
+        yield hosts
+
+
+def _pass_trials(pair: Pair, workload: Workload, *variants: str) -> dict:
+    return {variant: partial(pair.step_ms, workload, variant, STEPS) for variant in variants}
+
+
+def _backward_ms(times: dict[str, list[float]]) -> float:
+    return median_of(operator.sub, times["no update"], times["forward"])
+
+
+def measure(rounds: int) -> None:
+    if os.geteuid() != 0 or not shutil.which("tc"):
+        print("\noverlap: NOT MEASURED. It makes network namespaces, which needs root and iproute2.")
+        return
+    workload = Workload(256, WIDTHS)
+    with slow_link() as hosts, Pair("ours", hosts) as pair:
+
+        def transfer_ms() -> float:
+            return 1000 * max(pair.ask("exchange", hosts[0].address, 7000, workload.gradient_bytes))
+
+        # Choose the batch at which, on this processor, the two take about as long.
+        for _ in range(2):
+            passes = _pass_trials(pair, workload, "forward", "no update")
+            times = interleave({"transfer": transfer_ms, **passes}, 3)
+            batch = workload.batch * median(times["transfer"]) / _backward_ms(times)
+            workload = Workload(16 * max(1, round(batch / 16)), WIDTHS)
+        passes = _pass_trials(pair, workload, "forward", "no update", "alone", "together")
+        times = interleave({"transfer": transfer_ms, **passes}, rounds)
+
+    exposed = median_of(operator.sub, times["together"], times["alone"])
+    hidden = 1 - exposed / median(times["transfer"])
+    print(f"\n1 Gbit link, {workload.gradient_bytes / 2**20:.1f} MiB, batch {workload.batch}, ms")
+    print(f"  backward pass {_backward_ms(times):.0f}, bare transfer {median(times['transfer']):.0f}")
+    print(f"  step alone {median(times['alone']):.0f}, together {median(times['together']):.0f}")
+    verdict(f"at least 70% of the transfer is hidden: {hidden:.0%}", hidden >= 0.7)

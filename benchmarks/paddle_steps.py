@@ -1,0 +1,70 @@
+"""Training steps in Paddle: ours on a static program, and DataParallel in dygraph."""
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from workloads import CLASSES, Workload
+
+RATE = 0.001
+
+
+def _network(workload: Workload):
+    if workload.widths:
+        return workload.mlp(paddle.nn)
+    return paddle.vision.models.resnet18(num_classes=CLASSES)
+
+
+def _batch(workload: Workload, rank: int) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(rank)
+    return {
+        "x": random.normal(size=workload.input_shape).astype("float32"),
+        "y": random.integers(CLASSES, size=workload.batch),
+    }
+
+
+def static_programs(workload: Workload, optimizer: Callable | None):
+    """The startup program, the main program and its loss. With no optimizer, forward only."""
+    paddle.enable_static()
+    startup, main = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup):
+        logits = _network(workload)(paddle.static.data("x", workload.input_shape))
+        labels = paddle.static.data("y", [workload.batch], "int64")
+        loss = paddle.nn.functional.cross_entropy(logits, labels)
+        if optimizer:
+            optimizer(RATE).minimize(loss)
+    return startup, main, loss
+
+
+def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
+    whole = variant in ("alone", "together")
+    startup, main, loss = static_programs(workload, paddle.optimizer.Momentum if whole else None)
+    if variant == "no update":
+        with paddle.static.program_guard(main, startup):
+            paddle.static.append_backward(loss)
+    if variant == "together":
+        from paddle_collective.transpiler import GradAllReduce
+
+        GradAllReduce().transpile(startup, main)
+    exe, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
+    exe.run(startup, scope=scope)
+    feed = _batch(workload, rank)
+    return lambda: exe.run(main, feed=feed, fetch_list=[loss], scope=scope)
+
+
+def dygraph_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
+    network = _network(workload)
+    if variant == "together":
+        paddle.distributed.init_parallel_env()
+        network = paddle.DataParallel(network)
+    optimizer = paddle.optimizer.Momentum(RATE, parameters=network.parameters())
+    x, y = map(paddle.to_tensor, _batch(workload, rank).values())
+
+    def step() -> float:
+        loss = paddle.nn.functional.cross_entropy(network(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return loss.item()
+
+    return step

@@ -1,0 +1,87 @@
+"""Two ranks of one engine, which sleep until they are asked to work."""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from workloads import Workload
+
+
+class Host(NamedTuple):
+    address: str = "127.0.0.1"
+    interface: str = "lo"
+    prefix: tuple[str, ...] = ()  # runs a command there
+
+
+class Pair(ExitStack):
+    def __init__(self, engine: str, hosts: Sequence[Host] = (Host(), Host())) -> None:
+        super().__init__()
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        with ExitStack() as held:
+            probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+            ports = [probe.getsockname()[1] for probe in probes]
+        endpoints = [f"{host.address}:{port}" for host, port in zip(hosts, ports, strict=False)]
+        self._ranks = []
+        for rank, host in enumerate(hosts):
+            env = {
+                "PADDLE_TRAINER_ID": str(rank),
+                "PADDLE_TRAINERS_NUM": "2",
+                "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+                "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+                "PADDLE_MASTER": f"{hosts[0].address}:{ports[2]}",
+                "PADDLE_DISTRI_BACKEND": "gloo",
+                "GLOO_SOCKET_IFNAME": host.interface,
+                "OMP_NUM_THREADS": "1",
+                "BENCH_FOLDER": str(self._folder),
+            }
+            process = subprocess.Popen(
+                [*host.prefix, sys.executable, Path(__file__).with_name("rank.py"), engine],
+                env=os.environ | env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.enter_context((self._folder / f"log.{rank}").open("w")),
+                text=True,
+            )
+            self.enter_context(process)
+            self.callback(process.kill)
+            self._ranks.append(process)
+
+    def ask(self, *request: Any) -> list[Any]:
+        for process in self._ranks:
+            print(json.dumps(request), file=process.stdin, flush=True)
+        answers = []
+        for rank, process in enumerate(self._ranks):
+            if not (line := process.stdout.readline()):
+                sys.exit(f"rank {rank} failed:\n{(self._folder / f'log.{rank}').read_text()[-3000:]}")
+            answers.append(json.loads(line))
+        return answers
+
+    def step_ms(self, workload: Workload, variant: str, steps: int) -> float:
+        """The mean step of the slower rank."""
+        return 1000 * max(self.ask("train", workload, variant, steps)) / steps
+
+
+def interleave(trials: dict[Any, Callable[[], float]], rounds: int) -> dict[Any, list[float]]:
+    """Run each trial once a round, after a round of warm-up, reversing the order each time."""
+    results: dict[Any, list[float]] = {name: [] for name in trials}
+    for number in range(rounds + 1):
+        for name in reversed(trials) if number % 2 else trials:
+            results[name].append(trials[name]())
+    return {name: values[1:] for name, values in results.items()}
+
+
+def median_of(combine: Callable[..., float], *series: list[float]) -> float:
+    """Combine the figures of each round first, so that slow drift of the machine cancels."""
+    return statistics.median(map(combine, *series))
+
+
+def verdict(claim: str, met: bool) -> None:
+    print(f"  {'met   ' if met else 'MISSED'} {claim}", flush=True)

@@ -1,0 +1,82 @@
+"""One rank of a benchmark. It reads a request from each line of its input, and answers each."""
+
+import functools
+import importlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from workloads import Workload
+
+RANK = int(os.environ["PADDLE_TRAINER_ID"])
+ENGINES = {
+    "ours": ("paddle_steps", "static_step"),
+    "DataParallel": ("paddle_steps", "dygraph_step"),
+    "DDP": ("torch_steps", "step"),
+}
+
+
+@functools.cache
+def _step(workload: Workload, variant: str):
+    module, function = ENGINES[sys.argv[1]]
+    return getattr(importlib.import_module(module), function)(workload, RANK, variant)
+
+
+def train(workload: list, variant: str, steps: int) -> float:
+    """Seconds for all the steps."""
+    step = _step(Workload(workload[0], tuple(workload[1])), variant)
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    return time.perf_counter() - start
+
+
+def memory() -> dict[str, int]:
+    """Bytes resident now and at the peak, and bytes of our shared memory."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    shared = 0
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "memfd:paddle-collective" in line:
+            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+            shared += end - start
+    resident, peak = (1024 * int(status[key].split()[0]) for key in ("VmRSS", "VmHWM"))
+    return {"resident": resident, "peak": peak, "shared": shared}
+
+
+@functools.cache
+def _connection(address: str, port: int) -> socket.socket:
+    if RANK == 0:
+        with socket.create_server((address, port)) as server:
+            return server.accept()[0]
+    time.sleep(1)
+    return socket.create_connection((address, port))
+
+
+def exchange(address: str, port: int, nbytes: int) -> float:
+    """Seconds to send and receive so many bytes at once, over a bare TCP connection."""
+    connection = _connection(address, port)
+    sender = threading.Thread(target=connection.sendall, args=[bytes(nbytes)])
+    block = bytearray(1 << 20)
+    start = time.perf_counter()
+    sender.start()
+    while nbytes > 0:
+        received = connection.recv_into(block, min(nbytes, len(block)))
+        if received == 0:
+            raise ConnectionError("the other rank hung up")
+        nbytes -= received
+    sender.join()
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    # The libraries print too, so they get the log, and the answers keep the pipe.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    for request in sys.stdin:
+        name, *arguments = json.loads(request)
+        action = {"train": train, "memory": memory, "exchange": exchange}[name]
+        print(json.dumps(action(*arguments)), file=answers)

@@ -1,0 +1,57 @@
+"""The same training steps in PyTorch, with DistributedDataParallel."""
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch import distributed, nn
+from workloads import CLASSES, Workload
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.path = nn.Sequential(
+            _convolution(inputs, outputs, 3, stride), nn.ReLU(), _convolution(outputs, outputs, 3, 1)
+        )
+        self.shortcut = _convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return torch.relu(self.path(x) + self.shortcut(x))
+
+
+def _resnet18() -> nn.Module:
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    return nn.Sequential(
+        *(_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *map(_Residual, widths, widths[1:]),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES)),
+    )
+
+
+def step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    network = workload.mlp(nn) if workload.widths else _resnet18()
+    if variant == "together":
+        if not distributed.is_initialized():
+            store = f"file://{os.environ['BENCH_FOLDER']}/store"
+            distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        network = nn.parallel.DistributedDataParallel(network)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9)
+    x, y = torch.randn(workload.input_shape), torch.randint(CLASSES, [workload.batch])
+
+    def run() -> float:
+        loss = nn.functional.cross_entropy(network(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return run

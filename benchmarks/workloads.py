@@ -1,0 +1,30 @@
+"""The models that the benchmarks train, as plain data."""
+
+import itertools
+from typing import NamedTuple
+
+CLASSES = 10
+
+
+class Workload(NamedTuple):
+    batch: int
+    widths: tuple[int, ...] = ()  # of a ReLU network; none for ResNet-18
+
+    @property
+    def input_shape(self) -> list[int]:
+        return [self.batch, self.widths[0]] if self.widths else [self.batch, 3, 32, 32]
+
+    @property
+    def gradient_bytes(self) -> int:
+        return 4 * sum((rows + 1) * columns for rows, columns in itertools.pairwise(self.widths))
+
+    def mlp(self, nn):
+        """`nn` is Paddle's or PyTorch's."""
+        layers = [(nn.Linear(*size), nn.ReLU()) for size in itertools.pairwise(self.widths)]
+        return nn.Sequential(*list(itertools.chain(*layers))[:-1])
+
+
+DEEP = Workload(64, (64,) * 40 + (CLASSES,))
+WIDE = Workload(64, (784, 2048, 2048, CLASSES))
+WIDE_X10 = Workload(64, (784, 7296, 7296, CLASSES))
+RESNET18 = Workload(16)
