@@ -52,7 +52,9 @@ def _backward_ms(times: dict[str, list[float]]) -> float:
 
 def measure(rounds: int) -> None:
     if os.geteuid() != 0 or not shutil.which("tc"):
-        print("\noverlap: NOT MEASURED. It makes network namespaces, which needs root and iproute2.")
+        print(
+            "\noverlap: NOT MEASURED. It makes network namespaces, which needs root and iproute2."
+        )
         return
     workload = Workload(256, WIDTHS)
     with slow_link() as hosts, Pair("ours", hosts) as pair:
@@ -72,6 +74,8 @@ def measure(rounds: int) -> None:
     exposed = median_of(operator.sub, times["together"], times["alone"])
     hidden = 1 - exposed / median(times["transfer"])
     print(f"\n1 Gbit link, {workload.gradient_bytes / 2**20:.1f} MiB, batch {workload.batch}, ms")
-    print(f"  backward pass {_backward_ms(times):.0f}, bare transfer {median(times['transfer']):.0f}")
+    print(
+        f"  backward pass {_backward_ms(times):.0f}, bare transfer {median(times['transfer']):.0f}"
+    )
     print(f"  step alone {median(times['alone']):.0f}, together {median(times['together']):.0f}")
     verdict(f"at least 70% of the transfer is hidden: {hidden:.0%}", hidden >= 0.7)

@@ -60,7 +60,9 @@ class Pair(ExitStack):
         answers = []
         for rank, process in enumerate(self._ranks):
             if not (line := process.stdout.readline()):
-                sys.exit(f"rank {rank} failed:\n{(self._folder / f'log.{rank}').read_text()[-3000:]}")
+                sys.exit(
+                    f"rank {rank} failed:\n{(self._folder / f'log.{rank}').read_text()[-3000:]}"
+                )
             answers.append(json.loads(line))
         return answers
 

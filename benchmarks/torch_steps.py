@@ -18,7 +18,9 @@ class _Residual(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.path = nn.Sequential(
-            _convolution(inputs, outputs, 3, stride), nn.ReLU(), _convolution(outputs, outputs, 3, 1)
+            _convolution(inputs, outputs, 3, stride),
+            nn.ReLU(),
+            _convolution(outputs, outputs, 3, 1),
         )
         self.shortcut = _convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 

@@ -36,7 +36,9 @@ def measure(_rounds: int, sizes: tuple[int, ...] = (250, 1000, 2000)) -> None:
     verdict("under 1 s for 1,000 parameters", seconds[1000] < 1)
     largest = max(seconds)
     growth = seconds[largest] / largest / (seconds[1000] / 1000)
-    verdict(f"linear: the time a parameter at {largest:,} is {growth:.2f}x that at 1,000", growth < 1.5)
+    verdict(
+        f"linear: the time a parameter at {largest:,} is {growth:.2f}x that at 1,000", growth < 1.5
+    )
 
 
 if __name__ == "__main__":

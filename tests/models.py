@@ -40,7 +40,9 @@ def mlp(hidden=32):
 def cnn(normalise=False):
     layers = [nn.Conv2D(2, 4, 3, padding=1), *[nn.BatchNorm2D(4)] * normalise, nn.Tanh()]
     layers += [nn.AvgPool2D(2), nn.Conv2D(4, 3, 2), nn.Flatten(), nn.Linear(12, CLASSES)]
-    return _classify(nn.Sequential(*layers)(data("image", [-1, 2, 6, 6], paddle.get_default_dtype())))
+    return _classify(
+        nn.Sequential(*layers)(data("image", [-1, 2, 6, 6], paddle.get_default_dtype()))
+    )
 
 
 def batch_norm():
@@ -48,7 +50,9 @@ def batch_norm():
 
 
 def lstm():
-    states, _ = nn.LSTM(3, 6, num_layers=2)(data("sequence", [-1, 4, 3], paddle.get_default_dtype()))
+    states, _ = nn.LSTM(3, 6, num_layers=2)(
+        data("sequence", [-1, 4, 3], paddle.get_default_dtype())
+    )
     return _classify(nn.Linear(6, CLASSES)(states[:, -1]))
 
 

@@ -16,7 +16,9 @@ TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((ranks, backend), id=f"{ranks}-{backend}", marks=pytest.mark.xdist_group(backend))
+        pytest.param(
+            (ranks, backend), id=f"{ranks}-{backend}", marks=pytest.mark.xdist_group(backend)
+        )
         for backend in ("shm", "gloo")
         for ranks in (2, 3, 4)
     ],
@@ -42,7 +44,9 @@ def mean_of_own_gradients(case, ranks):
     pairs = []
     for rank, replica in enumerate(replicas):
         with replica.building():
-            pairs.append([p for p in paddle.static.append_backward(replica.loss) if p[1] is not None])
+            pairs.append(
+                [p for p in paddle.static.append_backward(replica.loss) if p[1] is not None]
+            )
         replica.start()
         replica.rank, replica.size = rank, ranks
     # Paddle keeps hyperparameters in float32.

@@ -16,5 +16,7 @@ if __name__ == "__main__":
     # A test run in the background inherits an ignored SIGINT, which a user's terminal does not.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     paddle.enable_static()
-    result = getattr(importlib.import_module(f"workers.{module}"), name)(**ast.literal_eval(arguments))
+    result = getattr(importlib.import_module(f"workers.{module}"), name)(
+        **ast.literal_eval(arguments)
+    )
     Path(folder, f"result.{os.environ['PADDLE_TRAINER_ID']}").write_bytes(pickle.dumps(result))

@@ -14,14 +14,22 @@ class Editor:
         self._ops = training.graph.ops
         self._gradients = {gradient.var for gradient in training.gradients}
         self._edits = edits
+        self._after_begin: set[Var] = set()  # what cannot be computed before the step has begun
 
     def begin_step(self, watched: tuple[str, ...]) -> None:
         """Open the step, and run the drift check, before any op reads the watched variables."""
         variables = self._training.graph.variables
-        self._insert(0, OpType.BEGIN_STEP, tuple(variables[name] for name in watched))
+        tensors = tuple(variables[name] for name in watched)
+        self._insert(0, OpType.BEGIN_STEP, tensors)
+        self._after_begin.update(tensors)
+        for op in self._ops:
+            if not self._after_begin.isdisjoint(op.inputs):
+                self._after_begin.update(var for var in op.outputs if var.writers[0] is op)
 
     def start_all_reduce(self, number: int, bucket: Bucket) -> None:
-        self._insert(bucket.ready, OpType.ALL_REDUCE_START, bucket.vars, number)
+        # The step's first op hands last step's memory back, so it must not race with a producer.
+        keep_memory = self._after_begin.issuperset(bucket.vars)
+        self._insert(bucket.ready, OpType.ALL_REDUCE_START, bucket.vars, number, keep_memory)
 
     def hold_back(self, start: int, end: int) -> None:
         """Keep the backward ops from `start` on behind what has been inserted there.

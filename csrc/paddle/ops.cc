@@ -3,6 +3,7 @@
 #include "core/base/error.h"
 #include "core/training/process.h"
 #include "gloo_transport.h"
+#include "gradient_memory.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/tensor_utils.h"
@@ -75,6 +76,11 @@ Tensor owning_handle(int64_t number) {
                            });
 }
 
+pdc::GradientMemory& gradient_memory(pdc::Replica& replica) {
+  if (!replica.attachment.has_value()) replica.attachment = pdc::GradientMemory();
+  return std::any_cast<pdc::GradientMemory&>(replica.attachment);
+}
+
 std::vector<Tensor> comm_init(const paddle::optional<Tensor>& /*after*/, const std::string& key,
                               int rank, const Strings& endpoints, const std::string& job_id,
                               const std::vector<int>& host_of, float timeout,
@@ -101,12 +107,17 @@ void begin_step(Tensor& handle, std::vector<Tensor>& watched) {
   reporting([&] {
     const auto replica = pdc::find_replica_for_step(number_in(handle));
     replica->begin_step(core_tensors(watched));
+    gradient_memory(*replica).hand_back(handle);
   });
 }
 
 // Only the wait declares that it writes the gradients. Nothing reads them in between.
-void all_reduce_start(Tensor& handle, const std::vector<Tensor>& gradients, int bucket) {
-  reporting([&] { pdc::find_replica(number_in(handle))->start(bucket, core_tensors(gradients)); });
+void all_reduce_start(Tensor& handle, const std::vector<Tensor>& gradients, int bucket, bool keep_memory) {
+  reporting([&] {
+    const auto replica = pdc::find_replica(number_in(handle));
+    replica->start(bucket, core_tensors(gradients));
+    if (keep_memory) gradient_memory(*replica).keep(gradients);
+  });
 }
 
 void all_reduce_wait(Tensor& handle, std::vector<Tensor>& /*gradients*/, int bucket) {
@@ -165,7 +176,7 @@ PD_BUILD_OP(pdc_begin_step)
 PD_BUILD_OP(pdc_all_reduce_start)
     .Inputs({"Handle", paddle::Vec("X")})
     .Outputs({"HandleOut"})
-    .Attrs({"bucket: int"})
+    .Attrs({"bucket: int", "keep_memory: bool"})
     .SetInplaceMap({{"Handle", "HandleOut"}})
     .SetKernelFn(PD_KERNEL(all_reduce_start));
 

@@ -17,7 +17,11 @@ class Case(NamedTuple):
     lopsided: bool = False
 
     def __str__(self):
-        return "-".join(map(str, self[:3])) + f"-x{self.accumulate_steps}" + "-lopsided" * self.lopsided
+        return (
+            "-".join(map(str, self[:3]))
+            + f"-x{self.accumulate_steps}"
+            + "-lopsided" * self.lopsided
+        )
 
     def build(self):
         return Training(self.model, self.optimizer, self.dtype)

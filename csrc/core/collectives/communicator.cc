@@ -1,6 +1,7 @@
 #include "core/collectives/communicator.h"
 
 #include "core/base/error.h"
+#include "core/base/scheduling.h"
 
 namespace pdc {
 
@@ -65,6 +66,7 @@ void Communicator::keep_watch() {
 }
 
 void Communicator::work() {
+  if (hierarchy_->spans_hosts()) ask_for_prompt_wakeups();
   std::unique_lock lock(mutex_);
   for (;;) {
     has_work_.wait(lock, [this] { return stopping_ || (!busy_ && !queue_.empty()); });

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "core/base/error.h"
+#include "core/base/scheduling.h"
 
 namespace pdc {
 namespace {
@@ -21,6 +22,7 @@ std::unique_ptr<Transport> connect_watched(const std::shared_ptr<Channel>& chann
   std::promise<std::unique_ptr<Transport>> promise;
   auto connected = promise.get_future();
   std::thread thread([=, promise = std::move(promise)]() mutable {
+    ask_for_prompt_wakeups();  // for the threads that the transport starts
     try {
       promise.set_value(connect(setup));
     } catch (...) {

@@ -12,7 +12,7 @@ namespace pdc {
 // How much data each layer handles at a time. None of it changes a result.
 struct ChunkSizes {
   size_t shm_round = 128 << 10;  // a few rounds stay in a core's own cache
-  size_t net_round = 512 << 10;
+  size_t net_round = 2 << 20;
   // A host's other ranks see no progress while its first one crosses the network with this much.
   size_t slice = 32 << 20;
 };

@@ -7,7 +7,7 @@
 namespace pdc {
 namespace {
 
-constexpr size_t kLag = 4;
+constexpr size_t kLag = 2;
 constexpr size_t kRing = 2 * kLag;
 
 }  // namespace
@@ -20,7 +20,8 @@ NetGroup::NetGroup(Channel& channel, std::vector<int> ranks, std::unique_ptr<Tra
       me_(std::find(ranks_.begin(), ranks_.end(), channel.job().rank) - ranks_.begin()),
       box_bytes_(Pieces::piece_bytes(round_bytes, size_)),
       boxes_(new char[2 * kRing * size_ * box_bytes_]),
-      transport_(std::move(transport)) {}
+      transport_(std::move(transport)),
+      calls_(size_) {}
 
 char* NetGroup::box(size_t round, int member, Use use) const {
   const size_t index = (static_cast<size_t>(use) * kRing + round % kRing) * size_ + member;
@@ -37,8 +38,12 @@ void NetGroup::await(Transfers& transfers) {
 
 void NetGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
   try {
-    compare_calls(call);
-    exchange(buffer, merge);
+    announce(call);
+    if (size_ == 2 && merge.root < 0) {
+      exchange_in_pair(buffer, merge);
+    } else {
+      exchange(buffer, merge);
+    }
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
@@ -46,27 +51,61 @@ void NetGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
   }
 }
 
-// Before any data: the transport cannot survive a send and a receive of different sizes.
-void NetGroup::compare_calls(const Call& call) {
-  const uint64_t tag = next_tag_++;
-  std::vector<Call> calls(size_, call);
-  Transfers transfers;
+// The transport cannot survive a send and a receive of different sizes. Waiting for the peers'
+// calls before sending would idle the link, so instead the data's tags depend on the call:
+// the data of unequal calls never meets, and compare_calls() has time to say so.
+void NetGroup::announce(const Call& call) {
+  calls_[me_] = call;
+  call_hash_ = call.hash();
+  ++collectives_;
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
-    transfers.push_back(transport_->receive(member, tag, &calls[member], sizeof call));
-    transfers.push_back(transport_->send(member, tag, &call, sizeof call));
+    announcements_.push_back(transport_->receive(member, collectives_, &calls_[member], sizeof call));
+    announcements_.push_back(transport_->send(member, collectives_, &calls_[me_], sizeof call));
   }
-  await(transfers);
+}
+
+// Must come before the first wait for data.
+void NetGroup::compare_calls() {
+  await(announcements_);
   for (int member = 0; member < size_; ++member) {
-    require_same_call(ranks_[me_], call, ranks_[member], calls[member]);
+    require_same_call(ranks_[me_], calls_[me_], ranks_[member], calls_[member]);
   }
+}
+
+uint64_t NetGroup::tag(size_t round, bool is_result) const {
+  constexpr uint64_t kData = uint64_t{1} << 63;  // announcements count up from 1
+  return kData | (call_hash_ + (collectives_ << 32) + 2 * round + is_result);
+}
+
+// Two members send the same number of bytes if each simply gets all the other's data and adds it
+// up itself, and then no result has to come back.
+void NetGroup::exchange_in_pair(const Buffer& buffer, const Merge& merge) {
+  const Pieces pieces(buffer.bytes(), 1, box_bytes_);
+  const int peer = 1 - me_;
+  Merger merger(merge, buffer, me_, Merger::Results::kToBuffer);
+  std::array<Transfers, kRing> transfers;
+
+  const auto post = [&](size_t round) {
+    const Range piece = pieces.at(round, 0);
+    if (piece.bytes == 0) return;
+    char* data = buffer.contiguous(piece);
+    if (data == nullptr) buffer.read(piece, data = box(round, peer, Use::kStaging));
+    transfers[round % kRing].push_back(transport_->receive(
+        peer, tag(round, false), box(round, peer, Use::kContribution), piece.bytes));
+    transfers[round % kRing].push_back(transport_->send(peer, tag(round, false), data, piece.bytes));
+  };
+  const auto collect = [&](size_t round) {
+    if (round == 0) compare_calls();
+    await(transfers[round % kRing]);
+    char* theirs = box(round, peer, Use::kContribution);
+    merger(pieces.at(round, 0), {theirs, theirs});
+  };
+  pieces.pipeline(kLag, post, [](size_t) {}, collect);
 }
 
 void NetGroup::exchange(const Buffer& buffer, const Merge& merge) {
   const Pieces pieces(buffer.bytes(), size_, box_bytes_);
-  const uint64_t first_tag = std::exchange(next_tag_, next_tag_ + 2 * pieces.rounds());
-  const auto contribution_tag = [&](size_t round) { return first_tag + 2 * round; };
-  const auto result_tag = [&](size_t round) { return first_tag + 2 * round + 1; };
   Merger merger(merge, buffer, me_, Merger::Results::kToBuffer);
   std::vector<char*> boxes(size_);
   std::array<Transfers, kRing> before_merge, before_collect;
@@ -85,7 +124,7 @@ void NetGroup::exchange(const Buffer& buffer, const Merge& merge) {
       const int peer = (me_ + step) % size_;
       if (own.bytes > 0 && merge.needs(peer)) {
         before_merge[round % kRing].push_back(transport_->receive(
-            peer, contribution_tag(round), box(round, peer, Use::kContribution), own.bytes));
+            peer, tag(round, false), box(round, peer, Use::kContribution), own.bytes));
       }
       const Range piece = pieces.at(round, peer);
       if (piece.bytes == 0) continue;
@@ -93,14 +132,15 @@ void NetGroup::exchange(const Buffer& buffer, const Merge& merge) {
       Transfers& transfers = before_collect[round % kRing];
       // The result may land where the contribution lies: it cannot come before that has left.
       if (merge.root != me_) {
-        transfers.push_back(transport_->receive(peer, result_tag(round), data, piece.bytes));
+        transfers.push_back(transport_->receive(peer, tag(round, true), data, piece.bytes));
       }
       if (!merge.needs(me_)) continue;
       if (is_staged(piece)) buffer.read(piece, data);
-      transfers.push_back(transport_->send(peer, contribution_tag(round), data, piece.bytes));
+      transfers.push_back(transport_->send(peer, tag(round, false), data, piece.bytes));
     }
   };
   const auto merge_own = [&](size_t round) {
+    if (round == 0) compare_calls();
     const Range own = pieces.at(round, me_);
     if (own.bytes == 0) return;
     await(before_merge[round % kRing]);
@@ -112,7 +152,7 @@ void NetGroup::exchange(const Buffer& buffer, const Merge& merge) {
       const int peer = (me_ + step) % size_;
       if (peer == merge.root) continue;
       before_collect[round % kRing].push_back(
-          transport_->send(peer, result_tag(round), data, own.bytes));
+          transport_->send(peer, tag(round, true), data, own.bytes));
     }
   };
   const auto collect = [&](size_t round) {

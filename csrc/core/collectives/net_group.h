@@ -24,8 +24,11 @@ class NetGroup {
   using Transfers = std::vector<std::unique_ptr<Transport::Transfer>>;
   enum class Use { kContribution, kStaging };
 
-  void compare_calls(const Call& call);
+  void announce(const Call& call);
+  void compare_calls();
+  uint64_t tag(size_t round, bool is_result) const;
   void exchange(const Buffer& buffer, const Merge& merge);
+  void exchange_in_pair(const Buffer& buffer, const Merge& merge);
   void await(Transfers& transfers);
   char* box(size_t round, int member, Use use) const;
 
@@ -36,7 +39,10 @@ class NetGroup {
   const size_t box_bytes_;
   const std::unique_ptr<char[]> boxes_;
   const std::unique_ptr<Transport> transport_;
-  uint64_t next_tag_ = 0;
+  std::vector<Call> calls_;  // what each member is doing
+  uint64_t collectives_ = 0;
+  uint64_t call_hash_ = 0;
+  Transfers announcements_;
 };
 
 }  // namespace pdc

@@ -11,6 +11,19 @@ bool Call::operator==(const Call& other) const {
          std::tie(other.kind, other.dtype, other.root, other.bucket, other.step, other.count);
 }
 
+uint64_t Call::hash() const {
+  const int64_t small[] = {static_cast<int64_t>(kind), static_cast<int64_t>(dtype), root, bucket};
+  uint64_t hash = 0;
+  const auto mix = [&](uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+    hash ^= hash >> 32;
+  };
+  for (int64_t value : small) mix(value);
+  mix(step);
+  mix(count);
+  return hash;
+}
+
 std::string Call::label() const {
   constexpr const char* kNames[] = {"the startup program", "all_reduce", "broadcast",
                                     "the drift check"};

@@ -19,6 +19,8 @@ struct Call {
   uint64_t count = 0;
 
   bool operator==(const Call& other) const;
+  // The same on every host.
+  uint64_t hash() const;
   // For example "all_reduce of bucket 3, step 41".
   std::string label() const;
   // The label, and the size and type of the data.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <memory>
 #include <string>
 #include <vector>
@@ -30,6 +31,9 @@ class Replica {
   void wait(int bucket);
   // Whether this step averages and updates, or only accumulates.
   bool update_is_due() const { return step_ % accumulate_steps_ == 0; }
+
+  // For the ops' own use. It lives as long as the replica.
+  std::any attachment;
 
  private:
   struct Bucket {
