@@ -2,11 +2,19 @@ import os
 
 import paddle
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from paddle_collective.ops.loader import load_ops
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+# No shrinking: an example builds whole programs, and shrinking one takes minutes.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    phases=[Phase.generate],
+)
 settings.load_profile("seeded")
 
 

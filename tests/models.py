@@ -28,6 +28,12 @@ def _x():
     return data("x", [-1, 8], paddle.get_default_dtype())
 
 
+def weight_of(shape, dtype, **options):
+    # Paddle's own name for it would not restart with each Training.
+    name = paddle.utils.unique_name.generate("weight")
+    return paddle.create_parameter(shape, dtype, attr=paddle.ParamAttr(name), **options)
+
+
 def _classify(logits):
     return functional.cross_entropy(logits, data("y", [-1], "int64"))
 
@@ -83,7 +89,7 @@ def odd_parameters():
     twice = nn.Linear(8, 8)
     nn.Linear(3, 3)
     frozen = nn.Linear(8, 8, weight_attr=paddle.ParamAttr(trainable=False))
-    empty = paddle.create_parameter([0], dtype, default_initializer=nn.initializer.Constant(0))
+    empty = weight_of([0], dtype, default_initializer=nn.initializer.Constant(0))
     hidden = frozen(twice(twice(_x()).tanh()))
     return _classify(nn.Linear(8, CLASSES)(hidden)) + empty.sum()
 
@@ -91,10 +97,10 @@ def odd_parameters():
 def derived_weights():
     """Weights whose gradients end in ops that are not gradient ops."""
     dtype = paddle.get_default_dtype()
-    scaled, first, second = (paddle.create_parameter([8, 8], dtype) for _ in range(3))
+    scaled, first, second = (weight_of([8, 8], dtype) for _ in range(3))
     hidden = paddle.matmul(nn.Linear(8, 8)(_x()), scaled * 0.5).tanh()
     hidden = paddle.matmul(hidden, paddle.add_n([first, second]))
-    head = paddle.create_parameter([CLASSES, 8], dtype)
+    head = weight_of([CLASSES, 8], dtype)
     return _classify(paddle.matmul(hidden, head.transpose([1, 0])))
 
 
@@ -103,6 +109,6 @@ def mixed_dtypes():
     hidden = _x()
     for dtype in ("float16", "float64", "bfloat16", "float32", "float16"):
         start = nn.initializer.Constant(0.125)
-        weight = paddle.create_parameter([8, 8], dtype, default_initializer=start)
+        weight = weight_of([8, 8], dtype, default_initializer=start)
         hidden = (hidden + paddle.matmul(hidden, weight.astype("float32"))).tanh()
     return _classify(hidden)

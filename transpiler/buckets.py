@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from .gradients import Gradient
 from .ir.graph import Var
 
-# Shared memory is so fast that a bucket's two ops and one meeting cost more than overlap gains.
-DEFAULT_BYTES_IN_HOST = 64 << 20
-# The network should get work early, and have little left when the backward pass ends.
+# Each bucket costs three ops and a meeting of the ranks. But the network should get work early,
+# and have little left when the backward pass ends.
+DEFAULT_BYTES_IN_HOST = 4 << 20
 DEFAULT_BYTES_BETWEEN_HOSTS = 2 << 20
 
 

@@ -18,6 +18,5 @@ def adapter_for(program: Program, argument: str) -> Adapter:
             "Use Paddle 3.3 without FLAGS_enable_pir_api=0."
         )
     raise TranspileError(
-        f"{argument} must be a paddle.static.Program, not {type(program).__name__}. "
-        "For a CompiledProgram, transpile the program first and compile it afterwards."
+        f"{argument} must be a paddle.static.Program, not {type(program).__name__}."
     )

@@ -21,7 +21,7 @@ def _warn_if_unused(handle: str, pid: int) -> None:
     if stage is Stage.STARTED or (stage is Stage.NOT_STARTED and under_launcher()):
         warnings.warn(
             "paddle-collective: the transpiled program never ran a step. If this script trained a "
-            "clone() or CompiledProgram made before transpile(), each rank trained alone. "
+            "clone() made before transpile(), each rank trained alone. "
             "Train plan.main_program, or make the copy after transpile().",
             RuntimeWarning,
             stacklevel=1,

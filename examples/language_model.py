@@ -1,0 +1,100 @@
+"""Train a small Transformer to predict the next byte of any text file.
+
+    fleetrun --host 127.0.0.1 --nproc_per_node 2 examples/language_model.py LICENSE
+
+It works on bytes, so the language and the encoding do not matter.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle import nn
+from tqdm import trange
+
+from paddle_collective.transpiler import GradAllReduce
+
+CONTEXT = 64
+WIDTH = 64
+MIN_BYTES = 10 * (CONTEXT + 1)  # so that the held-out tenth has one window
+MAX_HELD_OUT_WINDOWS = 256
+
+
+class LanguageModel(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = nn.Embedding(256, WIDTH, weight_attr=nn.initializer.Normal(std=0.05))
+        self.positions = nn.Embedding(CONTEXT, WIDTH, weight_attr=nn.initializer.Normal(std=0.05))
+        self.layers = nn.LayerList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, normalize_before=True)
+            for _ in range(2)
+        )
+        self.norm = nn.LayerNorm(WIDTH)
+
+    def forward(self, windows):
+        future = paddle.triu(paddle.full([CONTEXT, CONTEXT], -1e9), diagonal=1)
+        hidden = self.bytes(windows[:, :-1]) + self.positions.weight
+        for layer in self.layers:
+            hidden = layer(hidden, future)
+        logits = paddle.matmul(self.norm(hidden), self.bytes.weight, transpose_y=True)
+        return nn.functional.cross_entropy(logits, windows[:, 1:])
+
+
+def build_loss():
+    # The same names each time, so that two programs share the parameters.
+    with paddle.utils.unique_name.guard():
+        return LanguageModel()(paddle.static.data("windows", [None, CONTEXT + 1], "int64"))
+
+
+def feed(text: np.ndarray, starts: np.ndarray) -> dict[str, np.ndarray]:
+    return {"windows": text[starts[:, None] + np.arange(CONTEXT + 1)].astype("int64")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--batch", type=int, default=8, help="windows a rank a step")
+    args = parser.parse_args()
+    if args.steps < 1 or args.batch < 1:
+        parser.error("--steps and --batch must be at least 1")
+    if not args.text.is_file() or args.text.stat().st_size < MIN_BYTES:
+        parser.error(f"{args.text} must be a file of at least {MIN_BYTES} bytes")
+    text = np.memmap(args.text, np.uint8, "r")
+    train, held_out = np.split(text, [len(text) - len(text) // 10])
+
+    paddle.enable_static()
+    paddle.seed(0)
+    loss = build_loss()
+    schedule = paddle.optimizer.lr.CosineAnnealingDecay(0.01, args.steps)
+    paddle.optimizer.AdamW(schedule, grad_clip=nn.ClipGradByGlobalNorm(1.0)).minimize(loss)
+
+    plan = GradAllReduce().transpile()
+
+    test_program = paddle.static.Program()
+    with paddle.static.program_guard(test_program):
+        test_loss = build_loss()
+    if plan.rank == 0:
+        print(plan.explain(), flush=True)
+    exe = paddle.static.Executor(paddle.CPUPlace())
+    exe.run(paddle.static.default_startup_program())
+
+    # Each rank draws its own windows. All take the same number of steps, and step the schedule.
+    random = np.random.default_rng(plan.rank)
+    progress = trange(args.steps, unit="step", disable=plan.rank != 0)
+    for _ in progress:
+        starts = random.integers(len(train) - CONTEXT, size=args.batch)
+        [value] = exe.run(feed=feed(train, starts), fetch_list=[loss])
+        schedule.step()
+        progress.set_postfix(loss=f"{value:.3f}", refresh=False)
+
+    # The replicas are identical, so one of them evaluates.
+    if plan.rank == 0:
+        starts = np.arange(0, len(held_out) - CONTEXT, CONTEXT)[:MAX_HELD_OUT_WINDOWS]
+        [value] = exe.run(test_program, feed=feed(held_out, starts), fetch_list=[test_loss])
+        print(f"held-out loss: {value / np.log(2):.3f} bits a byte")
+
+
+if __name__ == "__main__":
+    main()
