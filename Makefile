@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	clang-format --dry-run --Werror $(CXX_FILES)
 	mkdir -p build/mypy/paddle_collective
 	ln -sfn -t build/mypy/paddle_collective $(CURDIR)/transpiler $(CURDIR)/ops
-	cd build/mypy && mypy --config-file $(CURDIR)/pyproject.toml -p paddle_collective
+	cd build/mypy && mypy --config-file $(CURDIR)/pyproject.toml --explicit-package-bases paddle_collective
 
 format: $(INSTALLED)
 	ruff format .

@@ -21,7 +21,6 @@ def _seconds(parameters: int) -> float:
     times = []
     for _ in range(3):
         programs = startup.clone(), main.clone()
-        programs[0].set_parameters_from(startup)
         start = time.perf_counter()
         GradAllReduce().transpile(*programs, 0, "127.0.0.1:6170,127.0.0.1:6171")
         times.append(time.perf_counter() - start)

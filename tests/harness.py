@@ -32,11 +32,13 @@ def clean_env(**extra):
     return {**env, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **extra}
 
 
-def fleetrun(ranks, folder, *script, python=sys.executable, env=None, timeout=600):
+def fleetrun(
+    ranks, folder, *script, python=sys.executable, env=None, host="127.0.0.1", ips=None, port=None
+):
     """Run a script under the real launcher, and return each rank's log."""
     logs = Path(folder) / "log"
-    command = [python, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
-    command += ["--ips", "127.0.0.1", "--start_port", free_ports()]
+    command = [python, "-m", "paddle.distributed.launch", "--host", host]
+    command += ["--ips", ips or host, "--start_port", port or free_ports()]
     command += ["--nproc_per_node", ranks, "--log_dir", logs, *script]
     with subprocess.Popen(
         list(map(str, command)),
@@ -47,11 +49,11 @@ def fleetrun(ranks, folder, *script, python=sys.executable, env=None, timeout=60
         text=True,
     ) as launcher:
         try:
-            output, _ = launcher.communicate(timeout=timeout)
+            output, _ = launcher.communicate(timeout=600)
         finally:
             launcher.terminate()
     assert launcher.returncode == 0, output[-6000:]
-    return [(logs / f"workerlog.{rank}").read_text() for rank in range(ranks)]
+    return [log.read_text() for log in sorted(logs.glob("workerlog.*"))]
 
 
 def launch(ranks, folder, function, env=None, **arguments):

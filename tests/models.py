@@ -83,6 +83,16 @@ def cond_by_data():
     return cond(by_data=True)
 
 
+def while_loop():
+    layer = nn.Linear(8, 8)
+    _, hidden = paddle.static.nn.while_loop(
+        lambda turn, _: turn < 3,
+        lambda turn, hidden: [turn + 1, layer(hidden).tanh()],
+        [paddle.zeros([1], "int64"), nn.Linear(8, 8)(_x())],
+    )
+    return _classify(nn.Linear(8, CLASSES)(hidden))
+
+
 def odd_parameters():
     """A weight used twice, and an unused, a frozen and an empty parameter."""
     dtype = paddle.get_default_dtype()

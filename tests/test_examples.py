@@ -1,6 +1,7 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
-from harness import ROOT, fleetrun
+from harness import ROOT, fleetrun, free_ports
 
 
 def test_the_language_model_learns_under_the_launcher(tmp_path):
@@ -16,4 +17,19 @@ def test_the_language_model_learns_under_the_launcher(tmp_path):
 def test_the_digits_train_on_one_rank_under_the_launcher(tmp_path):
     [log] = fleetrun(1, tmp_path, ROOT / "examples/digits.py", "--epochs", 10)
     assert "nothing is sent" in log
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) >= 95
+
+
+def test_two_launchers_train_as_two_hosts(tmp_path):
+    # The launcher refuses 127.0.0.1 as one of several hosts.
+    port = free_ports()
+
+    def host(address):
+        (tmp_path / address).mkdir()
+        hosts = {"host": address, "ips": "127.0.0.2,127.0.0.3", "port": port}
+        return fleetrun(2, tmp_path / address, ROOT / "examples/digits.py", **hosts)
+
+    with ThreadPoolExecutor() as pool:
+        [log, _], _ = pool.map(host, ["127.0.0.2", "127.0.0.3"])
+    assert "shm in each of 2 hosts, gloo between them" in log
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) >= 95

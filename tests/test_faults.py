@@ -83,7 +83,8 @@ def test_ctrl_c_ends_a_rank_that_waits_at_start_up(tmp_path):
         job.await_log(1, "starting")
         time.sleep(1.5)
         job.processes[1].send_signal(signal.SIGINT)
-        assert job.exit_code(1, 8) == -signal.SIGINT
+        assert job.exit_code(1, 8) in (1, -signal.SIGINT)
+        assert "rank 1 was interrupted in the startup program" in job.log(1)
 
 
 @BACKENDS

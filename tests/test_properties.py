@@ -39,6 +39,7 @@ USES = {
     "reshaped": lambda hidden, weight: hidden @ weight.reshape([64]).reshape([8, 8]),
     "cast": lambda hidden, weight: hidden @ weight.astype("float32").astype("float64"),
     "squared": lambda hidden, weight: hidden @ (weight * weight),
+    "detached": lambda hidden, weight: hidden @ (weight * weight.detach()),
     "sliced": lambda hidden, weight: hidden + weight[0],
     "halves": lambda hidden, weight: hidden @ paddle.concat(paddle.split(weight, 2)[::-1]),
     "residual": lambda hidden, weight: hidden + hidden @ paddle.assign(weight),

@@ -86,9 +86,21 @@ def test_a_fetched_gradient_is_always_the_mean(job):
                 np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-10)
 
 
-def test_later_steps_do_not_overwrite_a_fetched_tensor(job):
-    for at_first, afterwards, latest in job.of["keeps_a_fetched_tensor"]:
-        assert at_first.tobytes() == afterwards.tobytes() != latest.tobytes()
+def test_the_mean_does_not_show_in_a_tensor_that_shares_the_gradients_memory(job):
+    rows = models.batch(0)["x"]
+    for share, (own, mean) in zip(np.split(rows, 2), job.of["gradient_shares_memory"], strict=True):
+        np.testing.assert_allclose(own, share.mean(axis=0), atol=1e-6)
+        np.testing.assert_allclose(mean, rows.mean(axis=0), atol=1e-6)
+
+
+def test_programs_loaded_from_files_can_be_transpiled(job):
+    expected = Training().start().train().parameters()
+    assert error(job.of["loads_the_programs_from_files"][1], expected) <= 1e-5
+
+
+def test_an_exception_after_the_last_transfer_fails_the_next_step_too(job):
+    for message in job.of["catches_an_exception_among_the_updates"]:
+        assert "step 1 ended in an exception on rank 1" in message
 
 
 def test_rank_0_alone_runs_a_later_program_on_the_same_startup_program(job):

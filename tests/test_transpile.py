@@ -9,6 +9,7 @@ import paddle
 import pytest
 from paddle import nn
 from training import ON_PAPER, Training
+from workers import scenarios
 
 from paddle_collective.transpiler import (
     Collective,
@@ -82,8 +83,9 @@ def test_each_bucket_starts_before_the_backward_pass_goes_on():
     names = [op.name().split(".")[1] for op in main.global_block().ops]
     order = [name for name in names if name.startswith(("pdc_", "matmul_grad"))]
     layer = ["matmul_grad", "pdc_all_reduce_start_"]
+    waits = ["pdc_all_reduce_wait_"] * 3
     fenced = [*layer, "pdc_fence_"]
-    assert order == ["pdc_begin_step_", *fenced, *fenced, *layer, *["pdc_all_reduce_wait_"] * 3]
+    assert order == ["pdc_begin_step_", *fenced, *fenced, *layer, *waits, "pdc_end_step_"]
 
 
 def test_the_fingerprint_covers_the_plan_and_nothing_else():
@@ -125,7 +127,7 @@ def test_a_startup_program_that_belongs_to_another_model_is_refused():
 
 
 def test_what_is_no_program_is_refused():
-    with pytest.raises(TranspileError, match="main_program must be a paddle.static.Program"):
+    with pytest.raises(TranspileError, match="main_program must be a paddle"):
         GradAllReduce().transpile(None, Training().loss, **ON_PAPER)
     with pytest.raises(TranspileError, match="legacy program"):
         GradAllReduce().transpile(None, paddle.base.framework.Program(), **ON_PAPER)
@@ -216,8 +218,6 @@ def test_wrong_params_grads_are_refused():
 
 
 def test_accumulation_is_refused_where_it_would_be_wrong():
-    from workers import scenarios
-
     assert "is_distributed" in refusal(Training(scenarios.with_own_table), accumulate_steps=2)
     assert "program of its own" in refusal(
         Training(scenarios.two_optimizers, None), accumulate_steps=2
@@ -234,5 +234,5 @@ def test_the_users_own_ops_still_go_to_the_end_of_their_program():
 
 
 def test_ops_does_not_import_the_transpiler():
-    script = "import sys, paddle_collective.ops.settings, paddle_collective.ops.loader; print(*sys.modules)"
+    script = "import sys; from paddle_collective.ops import loader, settings; print(*sys.modules)"
     assert "transpiler" not in subprocess.check_output([sys.executable, "-c", script], text=True)

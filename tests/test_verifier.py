@@ -5,6 +5,7 @@ import pytest
 from paddle import nn
 from test_transpile import refusal, x
 from training import ON_PAPER, Training
+from workers import scenarios
 
 from paddle_collective.transpiler import TranspileError
 from paddle_collective.transpiler.ir import adapter_for
@@ -93,6 +94,4 @@ def test_a_buffer_that_learns_from_local_data_is_refused_until_it_is_declared_lo
 
 
 def test_a_global_norm_over_a_distributed_parameter_is_refused():
-    from workers import scenarios
-
     assert "would drift apart" in refusal(Training(scenarios.with_own_table, "global_clip"))

@@ -9,22 +9,25 @@ from .ir.graph import Op, Var
 
 
 class Editor:
-    def __init__(self, training: TrainingGraph, edits: Edits) -> None:
+    def __init__(self, training: TrainingGraph, edits: Edits, watched: tuple[str, ...]) -> None:
         self._training = training
         self._ops = training.graph.ops
         self._gradients = {gradient.var for gradient in training.gradients}
         self._edits = edits
+        self._watched = tuple(training.graph.variables[name] for name in watched)
         self._after_begin: set[Var] = set()  # what cannot be computed before the step has begun
 
-    def begin_step(self, watched: tuple[str, ...]) -> None:
+    def begin_step(self) -> None:
         """Open the step, and run the drift check, before any op reads the watched variables."""
-        variables = self._training.graph.variables
-        tensors = tuple(variables[name] for name in watched)
-        self._insert(0, OpType.BEGIN_STEP, tensors)
-        self._after_begin.update(tensors)
+        self._insert(0, OpType.BEGIN_STEP, self._watched)
+        self._after_begin.update(self._watched)
         for op in self._ops:
             if not self._after_begin.isdisjoint(op.inputs):
                 self._after_begin.update(var for var in op.outputs if var.writers[0] is op)
+
+    def end_step(self) -> None:
+        """Close the step after its updates. If an exception leaves it open, the next fails."""
+        self._insert(len(self._ops), OpType.END_STEP, self._watched)
 
     def start_all_reduce(self, number: int, bucket: Bucket) -> None:
         # The step's first op hands last step's memory back, so it must not race with a producer.
@@ -43,7 +46,7 @@ class Editor:
                     return
 
     def wait_for_all(self, buckets: list[Bucket]) -> None:
-        """Wait as late as possible, but in order, so that early buckets update during later ones."""
+        """Wait late, but in order, so that early buckets update while later ones travel."""
         places = []
         latest = len(self._ops)
         for bucket in reversed(buckets):

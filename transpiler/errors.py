@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 
 class TranspileError(ValueError):
-    """The arguments are wrong, or the program cannot be rewritten correctly. Nothing was changed."""
+    """Wrong arguments, or a program that cannot be rewritten correctly. Nothing was changed."""
 
 
 @contextmanager

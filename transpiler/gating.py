@@ -2,7 +2,7 @@
 
 from .analysis import Role, TrainingGraph
 from .errors import TranspileError
-from .ir.graph import Graph, Op
+from .ir.graph import Graph, Op, Var
 
 _WAY_OUT = "Use accumulate_steps=1."
 
@@ -20,7 +20,7 @@ def update_ops(training: TrainingGraph) -> list[Op]:
         if role is Role.TRAINED and var.writers and var.writers[0].index < backward_end:
             raise TranspileError(
                 f"`{var.name}` is updated before the last gradient is ready, so gradients cannot "
-                "be accumulated. Give each optimizer a program of its own, or use accumulate_steps=1."
+                "be accumulated. Give each optimizer a program of its own."
             )
     replicated = {var for var, role in roles.items() if role.is_replicated}
     writers = {op for op in graph.ops[backward_end:] if not replicated.isdisjoint(op.outputs)}
@@ -28,17 +28,15 @@ def update_ops(training: TrainingGraph) -> list[Op]:
         raise TranspileError(f"no op updates a parameter, so nothing can be skipped. {_WAY_OUT}")
     span = graph.ops[backward_end : max(op.index for op in writers) + 1]
 
-    gated = set()
-    changed = set()
+    gated: set[Op] = set()
+    changed: set[Var] = set()
     for op in span:
         if op in writers or not changed.isdisjoint(op.inputs):
             gated.add(op)
             changed.update(op.outputs)
     for op in gated:
-        if not all(
-            var.writers[0] is not op or var.persists or gated.issuperset(var.readers)
-            for var in op.outputs
-        ):
+        made = (var for var in op.outputs if not var.persists and var.writers[0] is op)
+        if not all(gated.issuperset(var.readers) for var in made):
             raise TranspileError(
                 f"a result of `{op.type}` is used after the update, but would exist only in runs "
                 f"that update. {_WAY_OUT}"
@@ -58,7 +56,7 @@ def _only_serves(graph: Graph, op: Op, gated: set[Op]) -> bool:
         type_ = graph.type_of(var)
         if var.persists or not var.readers or not gated.issuperset(var.readers):
             return False
-        if type_ is None or type_.count == 1 or len(var.writers) > 1:
+        if type_ is None or type_.elements == 1 or len(var.writers) > 1:
             return False
     # Moved to the end, it must not miss an input that an op outside overwrites in between.
     return bool(op.outputs) and all(

@@ -13,7 +13,7 @@ from .ir.graph import Graph, Op, TensorType, Var
 
 # The mean may be taken before or after any of these. The backward pass itself uses them.
 _LINEAR = frozenset(
-    """add add_n assign cast concat flip reshape scale share_data split split_with_num squeeze stack
+    """add add_n assign cast concat flip reshape scale split split_with_num squeeze stack
     transpose unsqueeze""".split()  # noqa: SIM905
 )
 # These turn a gradient into a figure about it, such as the norm that clipping uses.

@@ -38,7 +38,7 @@ class Decisions:
     @property
     def broadcast(self) -> tuple[str, ...]:
         return tuple(
-            each.name for each in self.variables if each.role.is_broadcast and each.type.count
+            each.name for each in self.variables if each.role.is_broadcast and each.type.elements
         )
 
     @property
@@ -79,7 +79,7 @@ class Decisions:
         return hashlib.sha256(repr((self.memory_groups, self.entries)).encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Plan:
     """What `transpile()` did, with this rank's programs."""
 

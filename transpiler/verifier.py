@@ -11,7 +11,7 @@ from .ir.edits import OpType
 from .ir.graph import Graph, Kind, Op, Var
 
 # Our ops that leave a tensor as local or as replicated as it was.
-_NEUTRAL = {OpType.BEGIN_STEP, OpType.FENCE, OpType.UPDATE_IS_DUE}
+_NEUTRAL = {OpType.BEGIN_STEP, OpType.END_STEP, OpType.FENCE, OpType.UPDATE_IS_DUE}
 
 
 def verify(graph: Graph, declared_local: Collection[str]) -> None:

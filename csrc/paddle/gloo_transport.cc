@@ -93,8 +93,9 @@ class GlooTransport : public Transport {
     TcpBuffer& buffer() { return static_cast<TcpBuffer&>(*buffer_); }
 
     void wait() override {
-      done_ = transport_.set_awaited(&buffer()) && (is_send_ ? buffer().waitSend(nullptr, kForever)
-                                                             : buffer().waitRecv(nullptr, kForever));
+      done_ =
+          transport_.set_awaited(&buffer()) &&
+          (is_send_ ? buffer().waitSend(nullptr, kForever) : buffer().waitRecv(nullptr, kForever));
       if (!done_) throw std::runtime_error("the transfer was aborted");
     }
 

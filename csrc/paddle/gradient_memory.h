@@ -20,11 +20,12 @@ class GradientMemory {
   void hand_back(const paddle::Tensor& handle) {
     // Each compiled form of the program has its own variables, and its own pointer to the handle.
     // If the last step ran in another, its variables may be gone.
-    const bool same_executor = !last_handle_.expired() && !last_handle_.owner_before(handle.impl()) &&
+    const bool same_executor = !last_handle_.expired() &&
+                               !last_handle_.owner_before(handle.impl()) &&
                                !handle.impl().owner_before(last_handle_);
     last_handle_ = handle.impl();
     for (const auto& [variable, memory] : kept_) {
-      // Anyone else who holds the memory, such as the caller of a fetch, keeps its contents.
+      // Memory that some other tensor has come to share is no longer ours to reuse.
       if (same_executor && memory.use_count() == 1 && !variable->Holder()) {
         variable->ResetHolder(memory);
       }

@@ -63,6 +63,14 @@ std::vector<pdc::Tensor> core_tensors(const std::vector<Tensor>& tensors) {
   return views;
 }
 
+// The mean is written in place, and must not show in another tensor over the same memory.
+void unshare(const Tensor& tensor) {
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  if (!dense.initialized() || dense.Holder().use_count() == 1) return;
+  const Tensor copy = tensor.copy_to(tensor.place(), true);
+  dense.ShareBufferWith(static_cast<phi::DenseTensor&>(*copy.impl()));
+}
+
 int64_t number_in(const Tensor& handle) {
   return handle.initialized() ? *handle.data<int64_t>() : 0;
 }
@@ -100,7 +108,8 @@ std::vector<Tensor> comm_init(const paddle::optional<Tensor>& /*after*/, const s
 }
 
 void broadcast(Tensor& handle, std::vector<Tensor>& variables, int root) {
-  reporting([&] { pdc::find_replica(number_in(handle))->broadcast(core_tensors(variables), root); });
+  reporting(
+      [&] { pdc::find_replica(number_in(handle))->broadcast(core_tensors(variables), root); });
 }
 
 void begin_step(Tensor& handle, std::vector<Tensor>& watched) {
@@ -112,9 +121,11 @@ void begin_step(Tensor& handle, std::vector<Tensor>& watched) {
 }
 
 // Only the wait declares that it writes the gradients. Nothing reads them in between.
-void all_reduce_start(Tensor& handle, const std::vector<Tensor>& gradients, int bucket, bool keep_memory) {
+void all_reduce_start(Tensor& handle, const std::vector<Tensor>& gradients, int bucket,
+                      bool keep_memory) {
   reporting([&] {
     const auto replica = pdc::find_replica(number_in(handle));
+    for (const Tensor& gradient : gradients) unshare(gradient);
     replica->start(bucket, core_tensors(gradients));
     if (keep_memory) gradient_memory(*replica).keep(gradients);
   });
@@ -122,6 +133,11 @@ void all_reduce_start(Tensor& handle, const std::vector<Tensor>& gradients, int 
 
 void all_reduce_wait(Tensor& handle, std::vector<Tensor>& /*gradients*/, int bucket) {
   reporting([&] { pdc::find_replica(number_in(handle))->wait(bucket); });
+}
+
+// Reads the parameters, so that it runs only if all their updates have.
+void end_step(Tensor& handle, const std::vector<Tensor>& /*watched*/) {
+  reporting([&] { pdc::find_replica(number_in(handle))->end_step(); });
 }
 
 // Holds back the readers of a tensor until our earlier ops have run.
@@ -134,9 +150,9 @@ std::vector<Tensor> update_is_due(const Tensor& handle) {
 }
 
 // Shape and type inference for an op whose only output is one value.
-std::vector<std::vector<int64_t>> one_value(
-    const std::vector<std::vector<int64_t>>&, const std::vector<std::vector<std::vector<int64_t>>>&,
-    const std::vector<paddle::any>&) {
+std::vector<std::vector<int64_t>> one_value(const std::vector<std::vector<int64_t>>&,
+                                            const std::vector<std::vector<std::vector<int64_t>>>&,
+                                            const std::vector<paddle::any>&) {
   return {{1}};
 }
 
@@ -186,6 +202,12 @@ PD_BUILD_OP(pdc_all_reduce_wait)
     .Attrs({"bucket: int"})
     .SetInplaceMap({{"Handle", "HandleOut"}, {paddle::Vec("X"), paddle::Vec("Out")}})
     .SetKernelFn(PD_KERNEL(all_reduce_wait));
+
+PD_BUILD_OP(pdc_end_step)
+    .Inputs({"Handle", paddle::Vec("X")})
+    .Outputs({"HandleOut"})
+    .SetInplaceMap({{"Handle", "HandleOut"}})
+    .SetKernelFn(PD_KERNEL(end_step));
 
 PD_BUILD_OP(pdc_fence)
     .Inputs({"Handle", "X"})

@@ -11,10 +11,12 @@ inline std::map<std::string, std::function<void()>>& all_tests() {
   return tests;
 }
 
-#define TEST(name)                                                         \
-  static void name();                                                      \
+#define TEST(name)                                                          \
+  static void name();                                                       \
   static const bool name##_added = all_tests().emplace(#name, name).second; \
   static void name()
 
 #define CHECK(condition) \
-  ((condition) ? void() : throw std::logic_error(__FILE__ ":" + std::to_string(__LINE__) + ": " #condition))
+  ((condition)           \
+       ? void()          \
+       : throw std::logic_error(__FILE__ ":" + std::to_string(__LINE__) + ": " #condition))

@@ -36,7 +36,9 @@ struct Scattered {
 };
 
 // Whole numbers that every dtype holds exactly.
-double sample(int rank, size_t index) { return static_cast<int>((index * 7 + rank * 31) % 201) - 100; }
+double sample(int rank, size_t index) {
+  return static_cast<int>((index * 7 + rank * 31) % 201) - 100;
+}
 
 void check_means(DType dtype, double tolerance) {
   for (const auto& layout : kLayouts) {

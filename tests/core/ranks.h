@@ -66,7 +66,8 @@ class MemoryNetwork {
   struct Port : pdc::Transport {
     Port(MemoryNetwork& network, int me) : network(network), me(me) {}
     std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
-      return std::make_unique<Half>(network, aborted, Key{me, to, tag}, const_cast<void*>(data), bytes, true);
+      return std::make_unique<Half>(network, aborted, Key{me, to, tag}, const_cast<void*>(data),
+                                    bytes, true);
     }
     std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) override {
       return std::make_unique<Half>(network, aborted, Key{from, me, tag}, data, bytes, false);
@@ -99,7 +100,8 @@ class Ranks {
     for (size_t rank = 0; rank < host_of.size(); ++rank) {
       job.endpoints.push_back("127.0.0.1:" + std::to_string(first_port + rank));
     }
-    for (; job.rank < job.size(); ++job.rank) controls.push_back(std::make_shared<pdc::Control>(job));
+    for (; job.rank < job.size(); ++job.rank)
+      controls.push_back(std::make_shared<pdc::Control>(job));
   }
   ~Ranks() {
     for (const auto& control : controls) {

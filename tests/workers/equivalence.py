@@ -46,6 +46,7 @@ WHOLE_BATCH = [
         for name in OPTIMIZERS
         if name not in ("sgd", "momentum")
     ),
+    Case("while_loop", "momentum"),
     Case("odd_parameters", "momentum"),
     Case("derived_weights", "momentum"),
     Case("mlp", "global_clip", lopsided=True),

@@ -1,5 +1,7 @@
 """Things that users do to a running job. Each function is one rank's part."""
 
+import contextlib
+
 import models
 import numpy as np
 import paddle
@@ -124,20 +126,42 @@ def fetches_gradients(backend, _):
 
 
 @scenario
-def keeps_a_fetched_tensor(backend, _):
-    training = started(backend)
-    feed = {"x": np.ones((2, 8), "float32"), "y": np.zeros(2, "int64")}
-    wanted = [training.minimized[1][0][1]]
+def gradient_shares_memory(backend, _):
+    training = Training(lambda: paddle.static.data("x", [-1, 8], "float32").mean(axis=0), None)
+    with training.building():
+        weight = models.weight_of([8], "float32")
+        own = training.loss
+        # What a branch passes through shares its memory with the result.
+        pairs = [(weight, paddle.static.nn.cond(own.sum() < 1e9, lambda: own, lambda: own * 2))]
+        paddle.optimizer.SGD(0.1).apply_gradients(pairs)
+        own_after_update = own + 0 * weight
+    training.transpile(backend=backend, params_grads=pairs).start()
+    return training.run(training.share(models.batch(0)), [own_after_update, pairs[0][1]])
 
-    def step():
-        return training.exe.run(
-            training.main, feed, wanted, scope=training.scope, return_numpy=False
-        )
 
-    [held] = step()
-    copy = np.array(held)
-    later = [np.array(step()[0]) for _ in range(3)]
-    return copy, np.array(held), later[-1]
+@scenario
+def loads_the_programs_from_files(backend, _):
+    training = Training()
+    for name in ("startup", "main"):
+        path = f"{name}.{own_rank()}.json"
+        paddle.base.core.serialize_pir_program(getattr(training, name), path)
+        setattr(training, name, paddle.static.Program())
+        paddle.base.core.deserialize_pir_program(path, getattr(training, name))
+    return training.transpile(backend=backend).start().train().parameters()
+
+
+@scenario
+def catches_an_exception_among_the_updates(backend, _):
+    training = Training(optimizer=None)
+    with training.building():
+        *first, (last, gradient) = paddle.static.append_backward(training.loss)
+        # Only rank 1's last update is out of range, so every transfer has finished by then.
+        rows = paddle.arange(last.shape[0]) + 100 * own_rank()
+        paddle.optimizer.SGD(0.1).apply_gradients([*first, (last, paddle.gather(gradient, rows))])
+    training.transpile(backend=backend).start()
+    with contextlib.suppress(IndexError, ValueError):
+        training.train([0])
+    return outcome(lambda: training.train([1]))
 
 
 @scenario

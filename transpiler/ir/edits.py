@@ -16,6 +16,7 @@ class OpType(str, enum.Enum):
     BEGIN_STEP = "pdc_begin_step"
     ALL_REDUCE_START = "pdc_all_reduce_start"
     ALL_REDUCE_WAIT = "pdc_all_reduce_wait"
+    END_STEP = "pdc_end_step"
     FENCE = "pdc_fence"
     UPDATE_IS_DUE = "pdc_update_is_due"
 

@@ -22,13 +22,13 @@ class TensorType(NamedTuple):
         return self.dtype in _ITEM_BYTES
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         """For float types only."""
-        return self.count * _ITEM_BYTES[self.dtype]
+        return self.elements * _ITEM_BYTES[self.dtype]
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -104,9 +104,10 @@ class Collective:
         handle = None
         if cluster.size > 1 or self._rewrites_one_rank():
             edits = startup_edits(decisions, cluster, self.timeout, initialised)
-            editor = Editor(training, edits)
-            editor.begin_step(watched_variables(decisions))
+            editor = Editor(training, edits, watched_variables(decisions))
+            editor.begin_step()
             self._rewrite(editor, buckets)
+            editor.end_step()
             load_ops()
             trial = ir.clone(main)
             ir.edit_main(trial, edits)

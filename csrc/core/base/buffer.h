@@ -47,7 +47,8 @@ class Buffer {
   }
 
   void read(Range range, char* to) const {
-    for_each(range, [&](char* data, size_t at, size_t bytes) { std::memcpy(to + at, data, bytes); });
+    for_each(range,
+             [&](char* data, size_t at, size_t bytes) { std::memcpy(to + at, data, bytes); });
   }
 
   void write(Range range, const char* from) const {

@@ -60,7 +60,8 @@ void NetGroup::announce(const Call& call) {
   ++collectives_;
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
-    announcements_.push_back(transport_->receive(member, collectives_, &calls_[member], sizeof call));
+    announcements_.push_back(
+        transport_->receive(member, collectives_, &calls_[member], sizeof call));
     announcements_.push_back(transport_->send(member, collectives_, &calls_[me_], sizeof call));
   }
 }
@@ -93,7 +94,8 @@ void NetGroup::exchange_in_pair(const Buffer& buffer, const Merge& merge) {
     if (data == nullptr) buffer.read(piece, data = box(round, peer, Use::kStaging));
     transfers[round % kRing].push_back(transport_->receive(
         peer, tag(round, false), box(round, peer, Use::kContribution), piece.bytes));
-    transfers[round % kRing].push_back(transport_->send(peer, tag(round, false), data, piece.bytes));
+    transfers[round % kRing].push_back(
+        transport_->send(peer, tag(round, false), data, piece.bytes));
   };
   const auto collect = [&](size_t round) {
     if (round == 0) compare_calls();

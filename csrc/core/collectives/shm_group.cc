@@ -47,7 +47,8 @@ void ShmGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
   const auto merge_own = [&](size_t round) {
     await_all(&Desk::posted, round);
     for (int sender = 0; sender < size_; ++sender) {
-      if (round == 0) require_same_call(ranks_[me_], call, ranks_[sender], desk(sender).calls[parity]);
+      if (round == 0)
+        require_same_call(ranks_[me_], call, ranks_[sender], desk(sender).calls[parity]);
       boxes[sender] = box(sender, me_, round);
     }
     merger(pieces.at(round, me_), boxes);

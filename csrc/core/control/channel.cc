@@ -70,7 +70,10 @@ void Channel::check() {
   const Seconds waited = now - silent_since_;
   const auto interrupt = last_interrupt();
   if (interrupt > heeding_since_ && now - std::max(interrupt, silent_since_) > kInterruptGrace) {
-    fail_locked(text("rank ", job().rank, " was interrupted while it waited in ", call_.label()));
+    const auto reason = text("rank ", job().rank, " was interrupted in ", call_.label(), ".");
+    // The pending KeyboardInterrupt may cut short Python's own report of the error.
+    log(reason);
+    fail_locked(reason);
   }
   if (waited >= patience_.timeout) {
     fail_locked(text("timeout: ", whom_we_wait_for(patience_.timeout),
@@ -121,9 +124,9 @@ std::string Channel::explain(const Control::Trouble& trouble) const {
     case Control::Trouble::Kind::kExited:
       break;
   }
-  return text(who, " exited", when, ". See its log for an error.",
-              call_.step > 0 ? " If it ran out of data, give every rank the same number of batches."
-                             : "");
+  return text(
+      who, " exited", when, ". See its log for an error.",
+      call_.step > 0 ? " If it ran out of data, give every rank the same number of batches." : "");
 }
 
 std::string Channel::whom_we_wait_for(Seconds waited) {
@@ -134,7 +137,8 @@ std::string Channel::whom_we_wait_for(Seconds waited) {
     if (i < kMaxRanksNamed) names += (i > 0 ? ", " : "") + job().name(missing[i]);
     all_connected &= control_->has_connected(missing[i]);
   }
-  if (missing.size() > kMaxRanksNamed) names += text(" and ", missing.size() - kMaxRanksNamed, " more");
+  if (missing.size() > kMaxRanksNamed)
+    names += text(" and ", missing.size() - kMaxRanksNamed, " more");
   if (missing.empty()) names = "data, although every rank has arrived,";
   return text("rank ", job().rank, " has waited ", waited.count(), " s for ", names, " in ",
               call_.label(), ".",

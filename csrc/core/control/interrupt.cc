@@ -20,7 +20,7 @@ void on_interrupt(int signal) {
 }  // namespace
 
 void listen_for_interrupts() {
-  struct sigaction action {};
+  struct sigaction action{};
   sigaction(SIGINT, nullptr, &action);
   const Handler current = action.sa_handler;
   if ((action.sa_flags & SA_SIGINFO) != 0 || current == SIG_DFL || current == SIG_IGN) return;

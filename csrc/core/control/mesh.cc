@@ -84,7 +84,8 @@ Mesh::Address Mesh::resolve(int rank) const {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  if (int error = getaddrinfo(job_.address(rank).c_str(), job_.port(rank).c_str(), &hints, &found)) {
+  if (int error =
+          getaddrinfo(job_.address(rank).c_str(), job_.port(rank).c_str(), &hints, &found)) {
     throw CommunicationError(text("cannot find the address of ", job_.name(rank), ": ",
                                   gai_strerror(error), ". Check the endpoints."));
   }
@@ -154,9 +155,9 @@ void Mesh::await_activity() {
       if (peer.link) watch(*peer.link);
     }
     for (const Stranger& stranger : strangers_) watch(stranger.link);
-    has_timers = !strangers_.empty() ||
-                 std::any_of(peers_.begin(), peers_.begin() + job_.rank,
-                             [](const Peer& peer) { return !peer.has_connected; });
+    has_timers =
+        !strangers_.empty() || std::any_of(peers_.begin(), peers_.begin() + job_.rank,
+                                           [](const Peer& peer) { return !peer.has_connected; });
   }
   poll(fds.data(), fds.size(), has_timers ? static_cast<int>(kTick.count()) : -1);
   eventfd_t ignored;

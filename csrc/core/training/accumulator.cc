@@ -23,7 +23,8 @@ void Accumulator::for_each(const std::vector<Tensor>& gradients, Visit visit) {
 }
 
 void Accumulator::add(const std::vector<Tensor>& gradients) {
-  for_each(gradients, [](auto& sum, auto value) { sum += static_cast<Wide<decltype(value)>>(value); });
+  for_each(gradients,
+           [](auto& sum, auto value) { sum += static_cast<Wide<decltype(value)>>(value); });
 }
 
 void Accumulator::finish(const std::vector<Tensor>& gradients, int runs) {

@@ -113,10 +113,12 @@ void DriftCheck::compare(Communicator& communicator, Call call,
     if (was_updated) to_mend.push_back(i);
   }
 
-  for (size_t i : to_mend) take_from_rank_0(communicator, call, variables[i].data, variables[i].bytes);
+  for (size_t i : to_mend)
+    take_from_rank_0(communicator, call, variables[i].data, variables[i].bytes);
   if (!to_mend.empty() && !std::exchange(warned_, true)) {
-    log(text("`", names_.at(to_mend[0]), "` differed between ranks by rounding alone, as it can on ",
-             "hosts with different processors. Rank 0's values are taken, now and whenever it recurs."));
+    log(text(
+        "`", names_.at(to_mend[0]), "` differed between ranks by rounding alone, as it can on ",
+        "hosts with different processors. Rank 0's values are taken, now and whenever it recurs."));
   }
 }
 

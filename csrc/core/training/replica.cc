@@ -14,7 +14,7 @@ void Replica::require_no_open_step() {
   Channel& channel = communicator_.channel();
   channel.check_usable();
   channel.heed_interrupts();
-  if (waits_left_ == 0) return;
+  if (!step_is_open_) return;
   channel.fail(text("a transfer was abandoned: step ", step_, " ended in an exception on rank ",
                     channel.job().rank, ", so the ranks are no longer in step. Restart the job, ",
                     "or run the startup program again on every rank and load a checkpoint."));
@@ -37,7 +37,7 @@ void Replica::begin_step(const std::vector<Tensor>& watched) {
     drift_.before_step(communicator_, step_ + 1, watched);
   }
   ++step_;
-  waits_left_ = buckets_.size();
+  step_is_open_ = true;
 }
 
 void Replica::start(int index, std::vector<Tensor> gradients) {
@@ -59,7 +59,6 @@ void Replica::start(int index, std::vector<Tensor> gradients) {
 
 void Replica::wait(int index) {
   if (update_is_due()) communicator_.wait(buckets_.at(index).ticket);
-  --waits_left_;
 }
 
 }  // namespace pdc

@@ -12,7 +12,7 @@
 namespace pdc {
 
 // What the ops of one transpiled program share in one scope. Each op is one method. A step is
-// begin_step(), and then a start() and a wait() for each bucket; a token keeps them in that order.
+// begin_step(), a start() and a wait() for each bucket, and end_step(), kept in order by a token.
 class Replica {
  public:
   struct Options {
@@ -29,6 +29,7 @@ class Replica {
   void begin_step(const std::vector<Tensor>& watched);
   void start(int bucket, std::vector<Tensor> gradients);
   void wait(int bucket);
+  void end_step() { step_is_open_ = false; }
   // Whether this step averages and updates, or only accumulates.
   bool update_is_due() const { return step_ % accumulate_steps_ == 0; }
 
@@ -48,7 +49,7 @@ class Replica {
   const int accumulate_steps_;
   std::vector<Bucket> buckets_;
   uint64_t step_ = 0;
-  size_t waits_left_ = 0;
+  bool step_is_open_ = false;
 };
 
 }  // namespace pdc

@@ -94,7 +94,8 @@ class _Reader:
             return None
         operands = [self._vars.get(value.hash(), []) for value in native.operands_source()]
         inputs = [var for operand in operands for var in operand]
-        if name == "builtin.combine":
+        # The second is detach(), which counts as in place but writes nothing.
+        if name in ("builtin.combine", "pd_op.share_data_"):
             self._vars[native.result(0).hash()] = inputs
             return None
         if name == "builtin.split" and self._split(native, position, operands[0]):

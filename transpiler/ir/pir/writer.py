@@ -26,16 +26,22 @@ def edit_startup(startup: Program, edits: Edits) -> None:
         handle.persistable = True
         # Not as a shadow output: each new executor would free that under the older ones.
         _pir_ops.set_parameter(handle, edits.handle)
-        # The operand of set_parameter is not the scope's variable once that exists.
-        variables = [
-            _pir_ops.parameter(name)
-            if setters[name].name() == "builtin.set_parameter"
-            else setters[name].operand_source(0)
-            for name in edits.broadcast
-        ]
+        variables = [_initialised(setters[name], name, edits.handle) for name in edits.broadcast]
         if variables:
             token = _pir_ops.parameter(edits.handle)
             _append(OpType.BROADCAST, token, _pir_ops.builtin_combine(variables), 0)
+
+
+def _initialised(setter: Any, name: str, handle: str) -> Any:
+    """The scope's variable that an op of the startup program has just set."""
+    if setter.name() != "builtin.set_parameter":
+        return setter.operand_source(0)
+    # The operand of set_parameter is not the scope's variable once that exists. And Paddle declares
+    # only parameters that it has seen set, which for a program loaded from a file is just ours.
+    value = _pir_ops.parameter(handle)
+    value.get_defining_op().set_str_attr("parameter_name", name)
+    value.set_type(setter.operand_source(0).type())
+    return value
 
 
 def edit_main(main: Program, edits: Edits) -> None:
@@ -111,8 +117,8 @@ class _MainWriter:
     def __init__(self, block: Any, handle: Any) -> None:
         self._block = block
         self._ops = block.ops
-        self._token = handle
-        # The executor prints every op at every step, so a start and its wait share one vector.
+        self._handle = self._token = handle
+        # The executor prints every op at every step, so ops on the same tensors share a vector.
         self._vectors: dict[tuple[Var, ...], Any] = {}
 
     def insert(self, insertion: Insertion) -> None:
@@ -131,7 +137,7 @@ class _MainWriter:
     def gate(self, gated: list[Op]) -> None:
         ops = [self._ops[op.address] for op in gated]
         pir.set_insertion_point(ops[-1])
-        [due] = _C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, self._token)
+        [due] = _C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, self._handle)
         if_op = pir.build_if_op(due)
         for branch in (if_op.true_block(), if_op.false_block()):
             with branch:
