@@ -3,6 +3,7 @@
 import functools
 
 import ml_dtypes
+import models
 import numpy as np
 import paddle
 import pytest
@@ -127,3 +128,32 @@ def test_one_rank_accumulates():
     training.transpile({"endpoints": "127.0.0.1:6170"}, accumulate_steps=3).start().train(runs=3)
     expected = Training("mlp", "adam", "float64").start().train()
     assert error(training.parameters(), expected.parameters()) <= 1e-10
+
+
+def updates_one_by_one():
+    loss = models.mlp()
+    optimizer = paddle.optimizer.SGD(0.1)
+    for parameter, gradient in paddle.static.append_backward(loss):
+        optimizer.apply_gradients([(parameter, (gradient * 0.5).detach())])
+        paddle.assign(paddle.zeros_like(gradient), gradient)
+    return loss
+
+
+def branches_on_a_loop_variable():
+    hidden = paddle.static.data("x", [-1, 8], "float32")
+
+    def body(turn, flag, value):
+        return [turn + 1, ~flag, paddle.static.nn.cond(flag, lambda: value * 2, lambda: value + 1)]
+
+    start = [paddle.zeros([1], "int64"), paddle.ones([1], "bool"), hidden]
+    *_, hidden = paddle.static.nn.while_loop(lambda turn, *_: turn < 3, body, start)
+    loss = paddle.nn.Linear(8, 8)(hidden.detach()).square().mean()
+    paddle.optimizer.SGD(0.01).minimize(loss)
+    return loss
+
+
+@pytest.mark.parametrize("model", [updates_one_by_one, branches_on_a_loop_variable])
+def test_accumulation_keeps_the_meaning_of_unusual_programs(model):
+    training = Training(model, None).transpile({"endpoints": "127.0.0.1:6170"}, accumulate_steps=2)
+    expected = Training(model, None).start().train().parameters()
+    assert error(training.start().train(runs=2).parameters(), expected) <= 1e-5

@@ -164,3 +164,9 @@ def test_shared_memory_does_not_grow_with_the_model_and_is_not_in_dev_shm(tmp_pa
     assert set(files) <= before
     assert first.tobytes() == second.tobytes()
     assert first[0].max() < 0
+
+
+def test_a_rank_started_by_multiprocessing_is_not_taken_for_dead_when_it_ends(tmp_path):
+    with Job(tmp_path, "faults.train_in_a_forked_child", (1, 1)) as job:
+        assert job.results() == [0, 0]
+        assert "died" not in job.log(1)

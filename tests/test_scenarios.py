@@ -174,3 +174,17 @@ def test_an_inference_model_loads_without_this_package(job):
     parameters = job.of["saves_for_inference"][0]
     expected = parameters["linear_0.w_0"] + parameters["linear_0.b_0"]
     np.testing.assert_allclose(json.loads(output.splitlines()[-1]), expected, atol=1e-6)
+
+
+def test_starting_again_straight_after_an_exception_releases_the_peers(job):
+    (message, first), (_, second) = job.of["starts_again_after_an_exception"]
+    assert "a transfer was abandoned" in message
+    assert_identical([first, second])
+
+
+def test_a_distributed_parameter_keeps_its_own_copy_of_a_shared_gradient(job):
+    rows = models.batch(0)["x"]
+    for share, found in zip(
+        np.split(rows, 2), job.of["distributed_shares_a_gradient"], strict=True
+    ):
+        np.testing.assert_allclose(found, [rows.mean(axis=0), share.mean(axis=0)], atol=1e-4)

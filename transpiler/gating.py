@@ -30,9 +30,12 @@ def update_ops(training: TrainingGraph) -> list[Op]:
 
     gated: set[Op] = set()
     changed: set[Var] = set()
+    used: set[Var] = set()
     for op in span:
-        if op in writers or not changed.isdisjoint(op.inputs):
+        # Gated ops move to the end of the span, and take along those that must come after them.
+        if op in writers or not (changed.isdisjoint(op.inputs) and used.isdisjoint(op.outputs)):
             gated.add(op)
+            used.update(op.inputs)
             changed.update(op.outputs)
     for op in gated:
         made = (var for var in op.outputs if not var.persists and var.writers[0] is op)

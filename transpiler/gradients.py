@@ -51,7 +51,7 @@ def find_gradients(graph: Graph, params_grads: Any = None) -> list[Gradient]:
     else:
         pairs = _look_up(graph, params_grads, inner)
     # Two parameters that are only ever added may share one gradient.
-    unique = {var: parameter for parameter, var in pairs if not parameter.distributed}
+    unique = {var: parameter for parameter, var in pairs}
     gradients = [_describe(graph, parameter, var) for var, parameter in unique.items()]
     return sorted(gradients, key=lambda gradient: gradient.ready)
 
@@ -72,7 +72,7 @@ def _inside_backward_pass(graph: Graph, backward: set[Op]) -> set[Var]:
 def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var, Var]]:
     ways: dict[Var, _Way] = {}
     summaries: set[Var] = set()
-    pairs = []
+    found = []
     backward_end = 0
     for op in graph.ops:
         if any(each.updates for each in op.walk() if each is not op):
@@ -83,15 +83,20 @@ def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var,
         elif op.updates:
             for parameter, given in op.updates:
                 places = ways[given].places if given in ways else ()
-                pairs.append((parameter, _choose(graph, parameter, places, inner, backward_end)))
+                found.append((parameter, places, backward_end))
         else:
             _pass_on(op, ways, summaries)
-    if not pairs:
+    if not found:
         raise TranspileError(
             "the main program has no optimizer: call optimizer.minimize(loss) before transpile(), "
             "under paddle.enable_static(). If it updates parameters by hand, pass params_grads=."
         )
-    return pairs
+    own = inner.union(*(places for parameter, places, _ in found if parameter.distributed))
+    return [
+        (parameter, _choose(graph, parameter, places, own, end))
+        for parameter, places, end in found
+        if not parameter.distributed
+    ]
 
 
 def _pass_on(op: Op, ways: dict[Var, _Way], summaries: set[Var]) -> None:
@@ -110,9 +115,9 @@ def _pass_on(op: Op, ways: dict[Var, _Way], summaries: set[Var]) -> None:
 
 
 def _choose(
-    graph: Graph, parameter: Var, places: Iterable[Var], inner: set[Var], backward_end: int
+    graph: Graph, parameter: Var, places: Iterable[Var], own: set[Var], backward_end: int
 ) -> Var:
-    fitting = [var for var in places if var not in inner and _fits(graph, parameter, var)]
+    fitting = [var for var in places if var not in own and _fits(graph, parameter, var)]
     if not fitting:
         raise TranspileError(
             f"cannot tell which value is the gradient of `{parameter.name}`. {_WAY_OUT}"
@@ -163,12 +168,15 @@ def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var
                 f"params_grads gives `{parameter.name}`, {graph.type_of(parameter)}, a gradient of "
                 f"{graph.type_of(var)}. Give it a dense one of its own shape and dtype."
             )
-        if var in inner:
+        pairs.append((parameter, var))
+    own = inner.union(var for parameter, var in pairs if parameter.distributed)
+    pairs = [(parameter, var) for parameter, var in pairs if not parameter.distributed]
+    for parameter, var in pairs:
+        if var in own:
             raise TranspileError(
-                f"the backward pass goes on to use the gradient of `{parameter.name}`. "
+                f"the gradient of `{parameter.name}` is also needed as it is on this rank. "
                 "Give the optimizer, and params_grads, a copy of it: paddle.assign(gradient)."
             )
-        pairs.append((parameter, var))
     return pairs
 
 

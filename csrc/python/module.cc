@@ -9,4 +9,5 @@ NB_MODULE(_core, module) {
       .value("STARTED", pdc::Stage::kStarted)
       .value("TRAINING", pdc::Stage::kTraining);
   module.def("stage_of", &pdc::stage_of);
+  module.def("leave_jobs", &pdc::leave_jobs);
 }

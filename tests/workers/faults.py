@@ -74,3 +74,15 @@ def shared_bytes(rows):
     ]
     table = training.get("embedding_0.w_0")
     return sum(sizes), os.listdir("/dev/shm"), table[:: rows // 64].copy()
+
+
+def train_in_a_forked_child():
+    child = multiprocessing.get_context("fork").Process(target=_train_and_linger)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def _train_and_linger():
+    train()
+    time.sleep(2 * own_rank())

@@ -306,6 +306,28 @@ def catches_an_exception(backend, _):
 
 
 @scenario
+def starts_again_after_an_exception(backend, _):
+    training = started(backend, timeout=20)
+    batch = training.share(models.batch(0))
+    message = None
+    with contextlib.suppress(IndexError):
+        message = outcome(lambda: training.run({**batch, "y": batch["y"] + 100 * training.rank}))
+    return message, training.start().train().parameters()
+
+
+@scenario
+def distributed_shares_a_gradient(backend, _):
+    def model():
+        shared, own = (models.weight_of([8, 8], "float32") for _ in range(2))
+        own.is_distributed = True
+        return (paddle.static.data("x", [-1, 8], "float32") @ paddle.add_n([shared, own])).mean()
+
+    training = started(backend, model, "sgd")
+    before, after = training.parameters(), training.train([0]).parameters()
+    return [(before[name] - after[name])[:, 0] * 8 / 0.05 for name in sorted(before)]
+
+
+@scenario
 def saves_for_inference(backend, _):
     seen = {}
 

@@ -19,7 +19,7 @@ from ..ir import Program, adapter_for
 from ..ir.edits import OpType
 from ..ir.graph import Graph
 from ..plan import BucketPlan, Decisions, Plan, VariablePlan
-from ..runtime.unused import warn_at_exit_if_unused
+from ..runtime.at_exit import prepare_for_exit
 from ..verifier import verify
 
 MAX_COUNT = 2**31 - 1
@@ -115,7 +115,7 @@ class Collective:
             ir.edit_main(main, edits)
             ir.edit_startup(startup, edits)
             handle = edits.handle
-            warn_at_exit_if_unused(handle)
+            prepare_for_exit(handle)
 
         startup._origin_program, main._origin_program = originals
         self.startup_program, self.main_program, self.wait_port = startup, main, wait_port

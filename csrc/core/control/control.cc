@@ -52,9 +52,9 @@ void Control::give_up(uint64_t channel, const std::string& reason) {
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
   std::lock_guard lock(mutex_);
   // The first cause comes first: one failure soon makes other ranks give up and exit.
-  if (first_dead_) return Trouble{Trouble::Kind::kDied, *first_dead_, {}};
   const Channel& state = channels_[channel];
   if (state.given_up) return state.given_up;
+  if (first_dead_) return Trouble{Trouble::Kind::kDied, *first_dead_, {}};
   for (const auto& [peer, finished] : state.peers_closed) {
     if (finished < collective) return Trouble{Trouble::Kind::kExited, peer, {}};
   }
@@ -125,7 +125,8 @@ void Control::handle(int peer, const std::optional<Message>& message) {
       state.peers_closed[peer] = message->number;
       break;
     case Type::kFailed:
-      if (!state.given_up) state.given_up = Trouble{Trouble::Kind::kGaveUp, peer, message->body};
+      if (!state.given_up && !first_dead_)
+        state.given_up = Trouble{Trouble::Kind::kGaveUp, peer, message->body};
       break;
     case Type::kGoodbye:
       exited_.insert(peer);

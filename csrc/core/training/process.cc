@@ -13,6 +13,7 @@ namespace {
 struct Process {
   struct Entry {
     std::shared_ptr<Replica> replica;
+    std::string key;
     Stage* stage;
   };
 
@@ -26,14 +27,6 @@ struct Process {
   // A forked child has a copy of all this, but none of the threads or sockets.
   bool is_forked() const { return getpid() != pid; }
 };
-
-Process& process();
-
-void leave_jobs() {
-  if (process().is_forked()) return;
-  std::lock_guard lock(process().mutex);
-  for (const auto& entry : process().controls) entry.second->leave();
-}
 
 Process& process() {
   // Never destroyed: scopes, and the handles in them, may outlive static objects.
@@ -64,6 +57,14 @@ std::shared_ptr<Control> control_for(const Job& job) {
   return controls[endpoint];
 }
 
+// Peers that still wait in a step which this rank has dropped would never join its new start.
+void report_abandoned_steps(const std::string& key) {
+  std::lock_guard lock(process().mutex);
+  for (const auto& [handle, entry] : process().replicas) {
+    if (entry.key == key) entry.replica->report_abandoned_step();
+  }
+}
+
 std::shared_ptr<Replica> find(int64_t handle, Stage reached) {
   refuse_in_forked_child();
   std::lock_guard lock(process().mutex);
@@ -81,10 +82,11 @@ std::shared_ptr<Replica> find(int64_t handle, Stage reached) {
 
 int64_t open_replica(const std::string& key, const Job& job, const Replica::Options& options) {
   refuse_in_forked_child();
+  report_abandoned_steps(key);
   auto replica = std::make_shared<Replica>(control_for(job), options);
   std::lock_guard lock(process().mutex);
   Stage& stage = process().stages.emplace(key, Stage::kStarted).first->second;
-  process().replicas[++process().last_handle] = {std::move(replica), &stage};
+  process().replicas[++process().last_handle] = {std::move(replica), key, &stage};
   return process().last_handle;
 }
 
@@ -99,6 +101,12 @@ std::shared_ptr<Replica> find_replica(int64_t handle) { return find(handle, Stag
 
 std::shared_ptr<Replica> find_replica_for_step(int64_t handle) {
   return find(handle, Stage::kTraining);
+}
+
+void leave_jobs() {
+  if (process().is_forked()) return;
+  std::lock_guard lock(process().mutex);
+  for (const auto& entry : process().controls) entry.second->leave();
 }
 
 Stage stage_of(const std::string& key) {

@@ -19,5 +19,7 @@ std::shared_ptr<Replica> find_replica(int64_t handle);
 // Like find_replica(), and notes that the plan has reached its first step.
 std::shared_ptr<Replica> find_replica_for_step(int64_t handle);
 Stage stage_of(const std::string& key);
+// Tells the peers that this process is exiting, and has not died. exit() calls it.
+void leave_jobs();
 
 }  // namespace pdc

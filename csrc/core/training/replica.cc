@@ -10,14 +10,19 @@ Replica::Replica(std::shared_ptr<Control> control, const Options& options)
       accumulate_steps_(options.accumulate_steps),
       buckets_(options.buckets) {}
 
-void Replica::require_no_open_step() {
-  Channel& channel = communicator_.channel();
-  channel.check_usable();
-  channel.heed_interrupts();
+void Replica::report_abandoned_step() {
   if (!step_is_open_) return;
-  channel.fail(text("a transfer was abandoned: step ", step_, " ended in an exception on rank ",
-                    channel.job().rank, ", so the ranks are no longer in step. Restart the job, ",
-                    "or run the startup program again on every rank and load a checkpoint."));
+  Channel& channel = communicator_.channel();
+  channel.record_failure(
+      text("a transfer was abandoned: step ", step_, " ended in an exception on rank ",
+           channel.job().rank, ", so the ranks are no longer in step. Restart the job, ",
+           "or run the startup program again on every rank and load a checkpoint."));
+}
+
+void Replica::require_no_open_step() {
+  report_abandoned_step();
+  communicator_.channel().check_usable();
+  communicator_.channel().heed_interrupts();
 }
 
 void Replica::broadcast(const std::vector<Tensor>& variables, int root) {

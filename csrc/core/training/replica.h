@@ -30,6 +30,8 @@ class Replica {
   void start(int bucket, std::vector<Tensor> gradients);
   void wait(int bucket);
   void end_step() { step_is_open_ = false; }
+  // Between steps: if the last one never ended, fails the communicator on all ranks.
+  void report_abandoned_step();
   // Whether this step averages and updates, or only accumulates.
   bool update_is_due() const { return step_ % accumulate_steps_ == 0; }
 

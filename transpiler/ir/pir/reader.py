@@ -160,7 +160,8 @@ class _Reader:
         return True
 
     def _read_body(self, native: Any, op: Op) -> None:
-        if op.type == "if":
+        # A loop's own variables are unknown here, but then the loop as a whole is what counts.
+        if op.type == "if" and op.inputs:
             op.condition = op.inputs[0]
         inner = (self._read(each, None) for block in native.blocks() for each in block.ops)
         op.body = tuple(each for each in inner if each)

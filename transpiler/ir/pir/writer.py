@@ -156,17 +156,18 @@ class _MainWriter:
 
 
 def _move_into_branch(op: Any, end: Any) -> None:
-    """Move an op with the ops that pack its operands and unpack its results."""
+    """Move an op, with those around it that the reader made no `Op` of."""
     operands = op.operands_source()
     for value in operands:
-        if value.initialized() and value.is_combine():
-            value.get_defining_op().move_before(end)
+        source = value.get_defining_op() if value.initialized() else None
+        if source is not None and source.name() == "builtin.combine":
+            source.move_before(end)
     op.move_before(end)
     in_place = pir.get_op_inplace_info(op) if op.name().endswith("_") else {}
     for index, result in enumerate(op.results()):
-        users = result.all_used_ops()
-        if users and users[0].name() == "builtin.split":
-            users[0].move_before(end)
-        elif users and index in in_place:
-            # The operand is the same memory, and can be seen from outside the branch.
+        for user in result.all_used_ops():
+            if user.name() in ("builtin.split", "pd_op.share_data_"):
+                _move_into_branch(user, end)
+        if index in in_place and not result.use_empty() and not result.is_combine():
+            # The operand is the same memory, and may be visible from outside the branch.
             result.replace_all_uses_with(operands[in_place[index]])

@@ -1,16 +1,20 @@
-"""Catches the script that transpiles one program and then trains another."""
+"""What a process that has transpiled a program does when it ends."""
 
 import atexit
+import multiprocessing.util
 import os
 import sys
 import warnings
 
-from ...ops._core import Stage, stage_of
+from ...ops._core import Stage, leave_jobs, stage_of
 from ...ops.cluster import under_launcher
 
 
-def warn_at_exit_if_unused(handle: str) -> None:
+def prepare_for_exit(handle: str) -> None:
     atexit.register(_warn_if_unused, handle, os.getpid())
+    if multiprocessing.parent_process():
+        # A forked child ends in os._exit(), which its peers would take for its death.
+        multiprocessing.util.Finalize(None, leave_jobs, exitpriority=0)
 
 
 def _warn_if_unused(handle: str, pid: int) -> None:
