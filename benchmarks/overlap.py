@@ -12,7 +12,8 @@ from statistics import median
 from pair import Host, Pair, interleave, median_of, verdict
 from workloads import CLASSES, Workload
 
-WIDTHS = (1024,) * 9 + (CLASSES,)
+# The same bytes in few layers, whose last cannot overlap, and in many, which need more messages.
+MODELS = {"8 layers of 1024": (1024,) * 9, "32 layers of 512": (512,) * 33}
 STEPS = 2
 _SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
 
@@ -56,7 +57,11 @@ def measure(rounds: int) -> None:
             "\noverlap: NOT MEASURED. It makes network namespaces, which needs root and iproute2."
         )
         return
-    workload = Workload(256, WIDTHS)
+    for name, widths in MODELS.items():
+        _measure_model(name, Workload(256, (*widths, CLASSES)), rounds)
+
+
+def _measure_model(name: str, workload: Workload, rounds: int) -> None:
     with slow_link() as hosts, Pair("ours", hosts) as pair:
 
         def transfer_ms() -> float:
@@ -67,13 +72,13 @@ def measure(rounds: int) -> None:
             passes = _pass_trials(pair, workload, "forward", "no update")
             times = interleave({"transfer": transfer_ms, **passes}, 3)
             batch = workload.batch * median(times["transfer"]) / _backward_ms(times)
-            workload = Workload(16 * max(1, round(batch / 16)), WIDTHS)
+            workload = workload._replace(batch=16 * max(1, round(batch / 16)))
         passes = _pass_trials(pair, workload, "forward", "no update", "alone", "together")
         times = interleave({"transfer": transfer_ms, **passes}, rounds)
 
     exposed = median_of(operator.sub, times["together"], times["alone"])
     hidden = 1 - exposed / median(times["transfer"])
-    print(f"\n1 Gbit link, {workload.gradient_bytes / 2**20:.1f} MiB, batch {workload.batch}, ms")
+    print(f"\n1 Gbit, {name}, {workload.gradient_bytes >> 20} MiB, batch {workload.batch}, ms")
     print(
         f"  backward pass {_backward_ms(times):.0f}, bare transfer {median(times['transfer']):.0f}"
     )

@@ -12,7 +12,7 @@ PARTS = {"step": step_time, "overlap": overlap, "memory": memory, "transpile": t
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=16)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

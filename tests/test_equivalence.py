@@ -11,6 +11,8 @@ from harness import launch, run
 from training import STEPS, Training, assert_identical, bits, error
 from workers.equivalence import OWN_GRADIENTS, WHOLE_BATCH
 
+from paddle_collective.transpiler import TranspileError
+
 TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
 
 
@@ -150,6 +152,18 @@ def branches_on_a_loop_variable():
     loss = paddle.nn.Linear(8, 8)(hidden.detach()).square().mean()
     paddle.optimizer.SGD(0.01).minimize(loss)
     return loss
+
+
+def test_a_gradient_that_feeds_another_is_not_accumulated_twice():
+    def model():
+        layer = paddle.nn.utils.weight_norm(paddle.nn.Linear(8, 8))
+        return layer(paddle.static.data("x", [-1, 8], "float32")).square().mean()
+
+    training, alone = Training(model), {"endpoints": "127.0.0.1:6170"}
+    with pytest.raises(TranspileError, match="computed from another parameter's"):
+        training.transpile(alone, accumulate_steps=2)
+    training.transpile(alone, training.minimized, accumulate_steps=2).start().train(runs=2)
+    assert error(training.parameters(), Training(model).start().train().parameters()) <= 1e-5
 
 
 @pytest.mark.parametrize("model", [updates_one_by_one, branches_on_a_loop_variable])

@@ -170,3 +170,20 @@ def test_a_rank_started_by_multiprocessing_is_not_taken_for_dead_when_it_ends(tm
     with Job(tmp_path, "faults.train_in_a_forked_child", (1, 1)) as job:
         assert job.results() == [0, 0]
         assert "died" not in job.log(1)
+
+
+def test_an_optimizer_added_after_transpile_warns_at_exit(tmp_path):
+    with Job(tmp_path, "faults.forget_an_optimizer", (1, 1)) as job:
+        job.results()
+        assert "`late_learning_rate_0` is in no transpiled program" in job.log(0)
+
+
+def test_a_silent_server_that_had_the_port_before_does_not_stall_start_up(tmp_path):
+    with Job(tmp_path, "faults.train", (1, 1), absent=[0, 1], timeout=40) as job:
+        with socket.create_server(("127.0.0.1", int(job.endpoints[0].split(":")[1]))) as server:
+            server.settimeout(120)
+            job.start(1)
+            unanswered, _ = server.accept()
+        with unanswered:
+            job.start(0)
+            assert_identical(job.results())

@@ -42,6 +42,7 @@ USES = {
     "detached": lambda hidden, weight: hidden @ (weight * weight.detach()),
     "sliced": lambda hidden, weight: hidden + weight[0],
     "halves": lambda hidden, weight: hidden @ paddle.concat(paddle.split(weight, 2)[::-1]),
+    "summed": lambda hidden, weight: hidden @ paddle.add_n([weight, weight_of([8, 8], "float64")]),
     "residual": lambda hidden, weight: hidden + hidden @ paddle.assign(weight),
 }
 layers = st.lists(

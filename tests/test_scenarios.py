@@ -68,7 +68,7 @@ def test_one_changed_value_is_found_within_100_steps(job):
 
 def test_a_scheduler_stepped_on_one_rank_raises_on_all(job):
     for message in job.of["one_rank_steps_its_scheduler"]:
-        assert "drifted apart" in message
+        assert "`learning_rate_0` differs" in message
 
 
 def test_a_difference_in_rounding_is_mended_with_one_warning(job):

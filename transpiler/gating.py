@@ -17,12 +17,8 @@ def update_ops(training: TrainingGraph) -> list[Op]:
                 f"the gradient of `{var.name}` cannot be accumulated: it has is_distributed set. "
                 + _WAY_OUT
             )
-        if role is Role.TRAINED and var.writers and var.writers[0].index < backward_end:
-            raise TranspileError(
-                f"`{var.name}` is updated before the last gradient is ready, so gradients cannot "
-                "be accumulated. Give each optimizer a program of its own."
-            )
     replicated = {var for var, role in roles.items() if role.is_replicated}
+    _refuse_early_use(training, replicated)
     writers = {op for op in graph.ops[backward_end:] if not replicated.isdisjoint(op.outputs)}
     if not writers:
         raise TranspileError(f"no op updates a parameter, so nothing can be skipped. {_WAY_OUT}")
@@ -48,6 +44,28 @@ def update_ops(training: TrainingGraph) -> list[Op]:
         if op not in gated and _only_serves(graph, op, gated):
             gated.add(op)
     return [op for op in span if op in gated]
+
+
+def _refuse_early_use(training: TrainingGraph, replicated: set[Var]) -> None:
+    """Amid the backward pass, a gradient is sometimes one run's own and sometimes the mean."""
+    parameter_of = {gradient.var: gradient.parameter for gradient in training.gradients}
+    derived = set(parameter_of)
+    for op in training.graph.ops[: training.gradients[-1].ready]:
+        if derived.isdisjoint(op.inputs):
+            continue
+        derived.update(op.outputs)
+        for var in op.outputs:
+            if var in replicated:
+                raise TranspileError(
+                    f"`{var.name}` is updated before the last gradient is ready, so gradients "
+                    "cannot be accumulated. Give each optimizer a program of its own."
+                )
+            if var in parameter_of and var.writers[0] is op:
+                raise TranspileError(
+                    f"the gradient of `{parameter_of[var].name}` is computed from another "
+                    "parameter's, which accumulating would count twice. Name gradients that do not "
+                    "depend on each other, as with params_grads=optimizer.minimize(loss)."
+                )
 
 
 def _only_serves(graph: Graph, op: Op, gated: set[Op]) -> bool:

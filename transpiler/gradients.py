@@ -4,6 +4,7 @@ PIR ops carry no role, so this goes by dataflow. It follows what the gradient op
 optimizer's ops, and on each such way picks the place at which to take the mean.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,10 @@ _SUMMARIES = frozenset(
     """all amax amin any frobenius_norm isfinite isinf isnan l1_norm max mean min p_norm shape
     shape64 squared_l2_norm sum""".split()  # noqa: SIM905
 )
-_WAY_OUT = "Pass the gradients yourself: transpile(params_grads=optimizer.minimize(loss))."
+_WAY_OUT = (
+    "Pass transpile(params_grads=...) the raw gradients, from before any clipping, as minimize() "
+    "or append_backward() returned them. A parameter with several may be listed several times."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def find_gradients(graph: Graph, params_grads: Any = None) -> list[Gradient]:
         pairs = _follow(graph, backward, inner)
     else:
         pairs = _look_up(graph, params_grads, inner)
-    # Two parameters that are only ever added may share one gradient.
+    # A value that is given to two parameters is averaged once.
     unique = {var: parameter for parameter, var in pairs}
     gradients = [_describe(graph, parameter, var) for var, parameter in unique.items()]
     return sorted(gradients, key=lambda gradient: gradient.ready)
@@ -89,11 +93,17 @@ def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var,
     if not found:
         raise TranspileError(
             "the main program has no optimizer: call optimizer.minimize(loss) before transpile(), "
-            "under paddle.enable_static(). If it updates parameters by hand, pass params_grads=."
+            "under paddle.enable_static(), and pass the startup program first and the main one "
+            "second. If it updates parameters by hand, pass params_grads=."
         )
     own = inner.union(*(places for parameter, places, _ in found if parameter.distributed))
+    uses = Counter(var for _, places, _ in found for var in places)
     return [
-        (parameter, _choose(graph, parameter, places, own, end))
+        # Where two parameters get copies of one value, each has its own copy averaged.
+        (
+            parameter,
+            _choose(graph, parameter, [v for v in places if uses[v] == 1] or places, own, end),
+        )
         for parameter, places, end in found
         if not parameter.distributed
     ]

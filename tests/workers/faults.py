@@ -57,6 +57,15 @@ def train_a_copy():
         training.train()
 
 
+def forget_an_optimizer():
+    training = Training().transpile()
+    with training.building(), paddle.utils.unique_name.guard("late_"):
+        head = paddle.nn.Linear(1, 1)
+        loss = head(training.loss.detach().reshape([1, 1])).mean()
+        paddle.optimizer.SGD(0.1, parameters=head.parameters()).minimize(loss)
+    training.start().train(range(2))
+
+
 def shared_bytes(rows):
     def model():
         table = paddle.nn.Embedding(

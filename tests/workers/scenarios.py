@@ -97,7 +97,7 @@ def one_value_changes_late(backend, _):
 
 @scenario
 def one_rank_steps_its_scheduler(backend, _):
-    training = started(backend, "mlp", "step_scheduler")
+    training = started(backend, "mlp", "everything")
     if training.rank == 0:
         training.main.lr_scheduler.step()
     return outcome(training.train)

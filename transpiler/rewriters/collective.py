@@ -115,14 +115,15 @@ class Collective:
             ir.edit_main(main, edits)
             ir.edit_startup(startup, edits)
             handle = edits.handle
-            prepare_for_exit(handle)
 
         startup._origin_program, main._origin_program = originals
         self.startup_program, self.main_program, self.wait_port = startup, main, wait_port
         self.rank, self.nranks, self.endpoints = cluster.rank, cluster.size, list(cluster.endpoints)
         self.current_endpoint = cluster.endpoints[cluster.rank]
         self.other_endpoints = [each for each in self.endpoints if each != self.current_endpoint]
-        return Plan(cluster.rank, startup, main, decisions, handle)
+        plan = Plan(cluster.rank, startup, main, decisions, handle)
+        prepare_for_exit(plan)
+        return plan
 
     def _plan(
         self, training: TrainingGraph, memory_groups: tuple[int, ...]

@@ -1,32 +1,59 @@
-"""What a process that has transpiled a program does when it ends."""
+"""What a process that has transpiled a program does when it ends.
+
+Training that bypasses our ops cannot be seen from inside them, so it is looked for here.
+"""
 
 import atexit
 import multiprocessing.util
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 from ...ops._core import Stage, leave_jobs, stage_of
 from ...ops.cluster import under_launcher
+from ..ir import adapter_for
+from ..plan import Plan
+
+_plans: list[Plan] = []
 
 
-def prepare_for_exit(handle: str) -> None:
-    atexit.register(_warn_if_unused, handle, os.getpid())
+def prepare_for_exit(plan: Plan) -> None:
+    if not _plans:
+        atexit.register(_warn, os.getpid())
+    _plans.append(plan)
     if multiprocessing.parent_process():
         # A forked child ends in os._exit(), which its peers would take for its death.
         multiprocessing.util.Finalize(None, leave_jobs, exitpriority=0)
 
 
-def _warn_if_unused(handle: str, pid: int) -> None:
+def _warn(pid: int) -> None:
     if os.getpid() != pid or hasattr(sys, "last_value"):
         return  # a forked child, or a script that has already shown its error
-    stage = stage_of(handle)
-    # With no launcher and no start-up, the program was transpiled only to be looked at.
-    if stage is Stage.STARTED or (stage is Stage.NOT_STARTED and under_launcher()):
-        warnings.warn(
-            "paddle-collective: the transpiled program never ran a step. If this script trained a "
-            "clone() made before transpile(), each rank trained alone. "
-            "Train plan.main_program, or make the copy after transpile().",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    for doubt in _doubts():
+        warnings.warn(f"paddle-collective: {doubt}", RuntimeWarning, stacklevel=1)
+
+
+def _doubts() -> Iterator[str]:
+    planned = {variable.name for plan in _plans for variable in plan._decisions.variables}
+    for plan in _plans:
+        if plan._handle is None or plan.size == 1:
+            continue
+        stage = stage_of(plan._handle)
+        if stage is Stage.NOT_STARTED and not under_launcher():
+            continue  # transpiled only to be looked at
+        if stage is not Stage.TRAINING:
+            yield (
+                "the transpiled program never ran a step. If this script trained a clone() made "
+                "before transpile(), each rank trained alone. Train plan.main_program, or make "
+                "the copy after transpile()."
+            )
+        # Every optimizer leaves its rate in the startup program.
+        startup = plan.startup_program
+        unplanned = adapter_for(startup, "startup_program").initialised_by(startup) - planned
+        if rates := sorted(name for name in unplanned if "learning_rate" in name):
+            yield (
+                f"the optimizer with the rate `{rates[0]}` is in no transpiled program. If this "
+                "script ran it, each rank trained those parameters alone. Call transpile() for "
+                "every training program, after its last minimize()."
+            )

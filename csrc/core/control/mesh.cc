@@ -49,7 +49,9 @@ void check_file_limit(const Job& job) {
 
 Mesh::Mesh(Job job, Handler handler)
     : job_(std::move(job)),
-      hello_{Message::Type::kHello, 0, static_cast<uint64_t>(job_.rank), job_.identity()},
+      // The newline makes an HTTP server, which init_parallel_env() briefly runs on rank 0's port,
+      // turn us away. Without it the server waits for the end of the line, and cannot stop.
+      hello_{Message::Type::kHello, 0, static_cast<uint64_t>(job_.rank), job_.identity() + "\n"},
       handler_(std::move(handler)),
       peers_(job_.size()) {
   if (job_.size() == 1) return;
@@ -177,8 +179,10 @@ void Mesh::dial() {
         errno != EINPROGRESS) {
       continue;
     }
-    peer.next_dial = Clock::time_point::max();
-    // No deadline: a peer that takes this call late would read a hang-up as our death.
+    // Some other server may have the port for now, and say nothing, so call again later. But never
+    // hang up: a peer that takes this call late would read that as our death.
+    peer.next_dial = now + peer.redial_after;
+    peer.redial_after *= 2;
     strangers_.push_back({Link(std::move(fd)), rank, Clock::time_point::max()});
     strangers_.back().link.send(hello_);
   }
@@ -186,9 +190,10 @@ void Mesh::dial() {
 
 void Mesh::admit() {
   while (Fd fd{[&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); }}) {
-    if (strangers_.size() >= kMaxIdleStrangers + peers_.size()) {
-      strangers_.erase(std::find_if(strangers_.begin(), strangers_.end(),
-                                    [](const Stranger& other) { return other.dialled < 0; }));
+    const auto called_us = [](const Stranger& other) { return other.dialled < 0; };
+    const size_t callers = std::count_if(strangers_.begin(), strangers_.end(), called_us);
+    if (callers >= kMaxIdleStrangers + peers_.size()) {
+      strangers_.erase(std::find_if(strangers_.begin(), strangers_.end(), called_us));
     }
     strangers_.push_back({Link(std::move(fd)), -1, Clock::now() + kHelloTime});
   }
@@ -196,13 +201,17 @@ void Mesh::admit() {
 
 // Returns whether the stranger is dealt with: it has become a peer, or is to be dropped.
 bool Mesh::identify(Stranger& stranger) {
+  if (stranger.dialled >= 0 && peers_[stranger.dialled].has_connected) return true;
   Link& link = stranger.link;
   if (link.has_unsent()) link.flush();
   const auto hello = link.receive(hello_.body.size());
   if (!hello && !link.broken() && Clock::now() < stranger.deadline) return false;
 
   const bool we_called = stranger.dialled >= 0;
-  if (we_called) peers_[stranger.dialled].next_dial = Clock::now() + kTick;
+  if (we_called) {
+    peers_[stranger.dialled].next_dial = Clock::now() + kTick;
+    peers_[stranger.dialled].redial_after = std::chrono::seconds(1);
+  }
   if (!hello || hello->type != hello_.type || hello->body != hello_.body) return true;
   const uint64_t rank = hello->number;
   const bool expected = we_called ? rank == static_cast<uint64_t>(stranger.dialled)

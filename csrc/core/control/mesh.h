@@ -42,6 +42,7 @@ class Mesh {
     bool has_connected = false;
     std::vector<Message> early;
     Clock::time_point next_dial;
+    std::chrono::seconds redial_after{1};  // if a call is neither answered nor refused
   };
   // A connection whose other end has not yet said who it is.
   struct Stranger {

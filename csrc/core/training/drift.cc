@@ -94,7 +94,9 @@ void DriftCheck::compare(Communicator& communicator, Call call,
 
   const Job& job = communicator.channel().job();
   std::vector<size_t> to_mend;
-  for (size_t i = 0; i < variables.size(); ++i) {
+  for (size_t turn = 0; turn < variables.size(); ++turn) {
+    // Constants first: if the learning rate differs, it is why the parameters do.
+    const size_t i = (trained_ + turn) % variables.size();
     if (suspect[i] == 0) continue;
     const Tensor& tensor = variables[i];
     const bool was_updated = i < trained_ && steps_ > 0 && tensor.dtype != DType::kByte;
