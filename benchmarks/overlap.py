@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from pair import Host, Pair, interleave, median_of, verdict
@@ -51,6 +52,12 @@ def _backward_ms(times: dict[str, list[float]]) -> float:
     return median_of(operator.sub, times["no update"], times["forward"])
 
 
+def _busy_ms() -> float:
+    """Processor time that the whole machine has used, the kernel's TCP work included."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return 1000 * (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
 def measure(rounds: int) -> None:
     if os.geteuid() != 0 or not shutil.which("tc"):
         print(
@@ -75,6 +82,9 @@ def _measure_model(name: str, workload: Workload, rounds: int) -> None:
             workload = workload._replace(batch=16 * max(1, round(batch / 16)))
         passes = _pass_trials(pair, workload, "forward", "no update", "alone", "together")
         times = interleave({"transfer": transfer_ms, **passes}, rounds)
+        before = _busy_ms()
+        transfers = [transfer_ms() for _ in range(10)]
+        processor = (_busy_ms() - before) / len(transfers) / len(hosts)
 
     exposed = median_of(operator.sub, times["together"], times["alone"])
     hidden = 1 - exposed / median(times["transfer"])
@@ -82,5 +92,6 @@ def _measure_model(name: str, workload: Workload, rounds: int) -> None:
     print(
         f"  backward pass {_backward_ms(times):.0f}, bare transfer {median(times['transfer']):.0f}"
     )
+    print(f"  processor time of the bare transfer, a rank: {processor:.0f}")
     print(f"  step alone {median(times['alone']):.0f}, together {median(times['together']):.0f}")
     verdict(f"at least 70% of the transfer is hidden: {hidden:.0%}", hidden >= 0.7)

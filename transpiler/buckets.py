@@ -6,11 +6,6 @@ from dataclasses import dataclass
 from .gradients import Gradient
 from .ir.graph import Var
 
-# Each bucket costs three ops and a meeting of the ranks. But the network should get work early,
-# and have little left when the backward pass ends.
-DEFAULT_BYTES_IN_HOST = 4 << 20
-DEFAULT_BYTES_BETWEEN_HOSTS = 2 << 20
-
 
 @dataclass
 class Bucket:
@@ -27,6 +22,18 @@ class Bucket:
     @property
     def vars(self) -> tuple[Var, ...]:
         return tuple(gradient.var for gradient in self.gradients)
+
+
+def default_limit(gradients: Iterable[Gradient], between_hosts: bool) -> int:
+    """Each bucket costs three ops and a meeting of the ranks, so they should not be many.
+
+    But the network idles until the first is full, and the last cannot overlap anything, so there
+    a bucket should be a small part of the whole.
+    """
+    if not between_hosts:
+        return 4 << 20
+    total = sum(gradient.type.nbytes for gradient in gradients)
+    return min(max(total // 40, 256 << 10), 2 << 20)
 
 
 def fill_buckets(gradients: Iterable[Gradient], limit: int) -> list[Bucket]:

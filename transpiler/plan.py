@@ -65,8 +65,8 @@ class Decisions:
         return [
             f"rewriter {self.rewriter}",
             f"backend {self.backend}",
-            *(f"{option}={value}" for option, value in self.options.items()),
             *(f"{each.name} {each.type} ({each.role.value})" for each in variables),
+            *(f"{option}={value}" for option, value in self.options.items()),
             *(
                 f"{name} in bucket {number}"
                 for number, bucket in enumerate(self.buckets)

@@ -1,6 +1,6 @@
 from ...ops.cluster import whole_number
 from ..analysis import TrainingGraph
-from ..buckets import DEFAULT_BYTES_BETWEEN_HOSTS, DEFAULT_BYTES_IN_HOST, Bucket, fill_buckets
+from ..buckets import Bucket, default_limit, fill_buckets
 from ..editor import Editor
 from ..errors import TranspileError, checking_arguments
 from .collective import MAX_COUNT, Collective
@@ -42,8 +42,7 @@ class GradAllReduce(Collective):
     def _plan(
         self, training: TrainingGraph, memory_groups: tuple[int, ...]
     ) -> tuple[list[Bucket], dict[str, int]]:
-        default = DEFAULT_BYTES_BETWEEN_HOSTS if any(memory_groups) else DEFAULT_BYTES_IN_HOST
-        limit = self.bucket_bytes or default
+        limit = self.bucket_bytes or default_limit(training.gradients, any(memory_groups))
         options = {"bucket_bytes": limit, "accumulate_steps": self.accumulate_steps}
         return fill_buckets(training.gradients, limit), options
 
