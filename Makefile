@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
+OLD_VENV := $(VENV)/paddle-2.6
+GPU_VENV := $(VENV)/paddle-gpu
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 # Folders too, so that removing a file counts as a change.
@@ -7,15 +9,19 @@ SOURCES := setup.py CMakeLists.txt $(shell find transpiler ops csrc -not -path '
 CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 INSTALLED := $(VENV)/installed
 
-.PHONY: install demo test bench lint format clean
+.PHONY: install demo test device-test bench lint format clean
 
 install: $(INSTALLED)
 
 demo: $(INSTALLED)
 	fleetrun --host 127.0.0.1 --nproc_per_node 2 --log_dir build/demo-log examples/digits.py
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(OLD_VENV)/installed
 	pytest -n 2 --dist loadgroup $(ARGS)
+
+# Needs no GPU, but 3 GB of disk.
+device-test: $(INSTALLED) $(GPU_VENV)/installed
+	pytest -m gpu_wheel $(ARGS)
 
 bench: $(INSTALLED) $(VENV)/peers
 	python benchmarks/run.py $(ARGS)
@@ -44,8 +50,21 @@ $(VENV)/dependencies: pyproject.toml
 
 # A plain install, so that tests meet the package as users do. The C++ build is incremental.
 $(INSTALLED): $(VENV)/dependencies $(SOURCES)
-	rm -rf build/lib.*
-	$(VENV)/bin/pip install -q --no-build-isolation --no-deps --force-reinstall .
+	rm -rf build/lib.* build/wheel
+	$(VENV)/bin/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
+	$(VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
+	touch $@
+
+# Tests start ranks in these environments too. Paddle 2.6.2 crashes with NumPy 2.
+$(OLD_VENV)/dependencies: PADDLE := paddlepaddle==2.6.2
+$(GPU_VENV)/dependencies: PADDLE := paddlepaddle-gpu==2.6.2
+$(OLD_VENV)/dependencies $(GPU_VENV)/dependencies: | $(VENV)/dependencies
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(PADDLE) 'numpy<2' 'protobuf<7' setuptools filelock platformdirs
+	touch $@
+
+$(VENV)/%/installed: $(VENV)/%/dependencies $(INSTALLED)
+	$(@D)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	touch $@
 
 $(VENV)/peers: $(VENV)/dependencies

@@ -58,15 +58,17 @@ def _compiler_arguments() -> list[str]:
 
     root = Path(paddle.__file__).parent
     folders = (root / "base", root / "libs", _PACKAGE)
+    # Paddle has spread itself over these libraries differently in each version.
+    libraries = [name for name in ("phi_core", "common") if (root / f"libs/lib{name}.so").exists()]
     return [
         *("-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"),
-        "-DPADDLE_NO_PYTHON",
+        *("-DPADDLE_NO_PYTHON", "-DPADDLE_WITH_CUSTOM_KERNEL"),
         *(f"-I{_SOURCES}", f"-I{_SOURCES / 'paddle'}"),
         *("-isystem", str(root / "include"), "-isystem", str(root / "include/third_party")),
         *map(str, sorted(_SOURCES.glob("paddle/*.cc"))),
         *(f"-L{folder}" for folder in folders),
         *(word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")),
-        *("-l:libpaddle.so", "-lphi_core", "-lcommon", "-lpaddle_collective_core"),
+        *("-l:libpaddle.so", *(f"-l{name}" for name in libraries), "-lpaddle_collective_core"),
         "-Wl,--no-undefined",
     ]
 
@@ -101,7 +103,8 @@ def _compile(arguments: list[str], shim: Path) -> None:
     )
     if done.returncode != 0:
         raise BuildError(
-            f"`{compiler[0]}` could not compile paddle-collective's ops. They need Paddle 3.3 and "
-            f"a C++17 compiler such as g++ 12; set CXX to choose one.\n{done.stderr[-4000:]}"
+            f"`{compiler[0]}` could not compile paddle-collective's ops. They need Paddle 2.6.2 or "
+            "3.0 to 3.3, and a C++17 compiler such as g++ 12; set CXX to choose one.\n"
+            + done.stderr[-4000:]
         )
     unfinished.replace(shim)

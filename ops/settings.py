@@ -1,12 +1,15 @@
-"""The backend and the timeout, from arguments or from the environment."""
+"""The backend, the timeout and the threads, from arguments or from the environment."""
 
 import math
 import os
+from collections.abc import Callable
 
-from .cluster import Cluster
+from .cluster import Cluster, whole_number
+from .paddle_devices import library_for_device
 
-BACKENDS = ("auto", "shm", "gloo")
+BACKENDS = ("auto", "shm", "gloo", "paddle")
 DEFAULT_TIMEOUT = 600.0
+MAX_THREADS = 256
 
 
 def choose_backend(backend: str | None) -> str:
@@ -19,15 +22,33 @@ def choose_backend(backend: str | None) -> str:
 
 def choose_timeout(timeout: float | str | None) -> float:
     source, typed = _given("timeout", timeout, DEFAULT_TIMEOUT)
+    allowed = "of seconds, above 0 and up to 1e9"
+    return real_number(source, typed, allowed, lambda seconds: 0 < seconds <= 1e9)
+
+
+def real_number(name: str, typed: object, allowed: str, check: Callable[[float], bool]) -> float:
+    """Read a number, or its digits, that must pass a check which `allowed` puts into words."""
     try:
-        seconds = float(str(typed))
+        number = float(str(typed))
     except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e9:
-        raise ValueError(
-            f"{source} must be a number of seconds, above 0 and up to 1e9, not {typed!r}."
-        )
-    return seconds
+        number = math.nan
+    if not check(number):
+        raise ValueError(f"{name} must be a number {allowed}, not {typed!r}.")
+    return number
+
+
+def choose_threads(threads: int | str | None) -> int:
+    if threads is not None:
+        return whole_number("threads", threads, 1, MAX_THREADS)
+    if gpus := os.environ.get("FLAGS_selected_gpus", "").replace(",", " ").split():  # noqa: SIM112
+        return len(gpus)
+    return whole_number("CPU_NUM", os.environ.get("CPU_NUM") or 1, 1, MAX_THREADS)
+
+
+def paddle_library(backend: str) -> str | None:
+    """What Paddle's own collective ops would run on, or None if ours are to be used."""
+    library = library_for_device()
+    return library if backend == "paddle" or (backend == "auto" and library != "gloo") else None
 
 
 def memory_groups(backend: str, cluster: Cluster) -> tuple[int, ...]:

@@ -12,6 +12,15 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 
+# The ways in which a rank can have Paddle: its Python, and its environment. `make` installs them.
+PADDLES = {
+    "pir": (sys.executable, {}),
+    "legacy": (sys.executable, {"FLAGS_enable_pir_api": "0"}),
+    "2.6": (Path(sys.prefix, "paddle-2.6/bin/python"), {}),
+    "gpu": (Path(sys.prefix, "paddle-gpu/bin/python"), {}),
+}
+EVERY_IR = ("pir", "legacy", "2.6")
+
 # Below the ephemeral range, and apart for each pytest worker.
 _ports = itertools.count(12000 + 2000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 10)
 
@@ -73,13 +82,14 @@ def _result(folder, rank):
 class Job:
     """Ranks with no launcher above them, so that a test sees how each one ends by itself."""
 
-    def __init__(self, folder, function, hosts, *, absent=(), env=None, **arguments):
+    def __init__(self, folder, function, hosts, *, absent=(), env=None, paddle="pir", **arguments):
         """`hosts` has a number for each rank: 1 stands for 127.0.0.1, and so on."""
         self.folder = Path(folder)
         first = free_ports()
         self.endpoints = [f"127.0.0.{host}:{first + rank}" for rank, host in enumerate(hosts)]
-        self._command = [sys.executable, *_worker(folder, function, arguments)]
-        self._env = env or {}
+        python, flags = PADDLES[paddle]
+        self._command = [python, *_worker(folder, function, arguments)]
+        self._env = {**flags, **(env or {})}
         self.processes = {}
         for rank in range(len(hosts)):
             if rank not in absent:
@@ -131,3 +141,11 @@ class Job:
 def run(folder, function, hosts=(1, 1), **arguments):
     with Job(folder, function, hosts, **arguments) as job:
         return job.results()
+
+
+def scenarios_of(folder, module, hosts=(1, 1), **arguments):
+    """Run a module's `Scenarios` in one job. The result's `of` has each one's results, by rank."""
+    with Job(folder, f"{module}.all_of", hosts, **arguments) as job:
+        ranks = job.results()
+    job.of = {name: [rank[name] for rank in ranks] for name in ranks[0]}
+    return job

@@ -43,6 +43,12 @@ def mlp(hidden=32):
     return _classify(nn.Sequential(*layers, nn.Linear(16, CLASSES))(_x()))
 
 
+def plain():
+    """The model of oracle.py. Its ops exist in every IR of every version."""
+    layers = nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, CLASSES)
+    return _classify(nn.Sequential(*layers)(_x()))
+
+
 def cnn(normalise=False):
     layers = [nn.Conv2D(2, 4, 3, padding=1), *[nn.BatchNorm2D(4)] * normalise, nn.Tanh()]
     layers += [nn.AvgPool2D(2), nn.Conv2D(4, 3, 2), nn.Flatten(), nn.Linear(12, CLASSES)]

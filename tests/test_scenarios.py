@@ -7,7 +7,7 @@ import sys
 import models
 import numpy as np
 import pytest
-from harness import Job
+from harness import scenarios_of
 from training import Training, assert_identical, bits, error
 from workers import scenarios
 
@@ -19,17 +19,14 @@ def alone(tmp_path_factory):
     """A single process: the file that it saved after ten steps, and its parameters after twenty."""
     saved = str(tmp_path_factory.mktemp("alone") / "halfway")
     training = Training("mlp", "adam", "float64", seed=9).start().train(range(10))
-    scenarios.save(training, saved)
+    training.save(saved)
     return saved, training.train(range(10, 20)).parameters()
 
 
 @pytest.fixture(scope="module", params=["shm", "gloo"])
 def job(request, tmp_path_factory, alone):
     folder = tmp_path_factory.mktemp("job")
-    with Job(folder, "scenarios.all_of", (1, 1), backend=request.param, saved=alone[0]) as job:
-        ranks = job.results()
-    job.of = {name: [rank[name] for rank in ranks] for name in ranks[0]}
-    return job
+    return scenarios_of(folder, "scenarios", backend=request.param, saved=alone[0])
 
 
 def test_every_run_of_the_startup_program_gives_all_ranks_rank_0s_values(job):

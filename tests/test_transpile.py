@@ -129,7 +129,7 @@ def test_a_startup_program_that_belongs_to_another_model_is_refused():
 def test_what_is_no_program_is_refused():
     with pytest.raises(TranspileError, match="main_program must be a paddle"):
         GradAllReduce().transpile(None, Training().loss, **ON_PAPER)
-    with pytest.raises(TranspileError, match="legacy program"):
+    with pytest.raises(TranspileError, match="a legacy program and the other a PIR one"):
         GradAllReduce().transpile(None, paddle.base.framework.Program(), **ON_PAPER)
 
 

@@ -1,5 +1,6 @@
 """A model with programs and a scope of its own, and the measure by which runs are compared."""
 
+import contextlib
 import os
 
 import models
@@ -7,7 +8,7 @@ import numpy as np
 import paddle
 from optimizers import OPTIMIZERS
 
-from paddle_collective.transpiler import GradAllReduce
+from paddle_collective.transpiler import GradAllReduce, Replicas
 
 STEPS = 20
 # Two ranks that exist only on paper, for tests that read a plan and run nothing.
@@ -16,6 +17,17 @@ ON_PAPER = {"rank": 0, "endpoints": "127.0.0.1:6170,127.0.0.1:6171"}
 
 def own_rank():
     return int(os.environ["PADDLE_TRAINER_ID"])
+
+
+def _feeds_of(program):
+    if isinstance(program, paddle.base.framework.Program):
+        feeds = (var for var in program.list_vars() if var.is_data)
+        return {var.name: paddle.base.data_feeder.convert_dtype(var.dtype) for var in feeds}
+    return {
+        op.str_attr("name"): op.result(0).dtype.name.lower()
+        for op in program.global_block().ops
+        if op.name() == "pd_op.data" and not op.result(0).persistable
+    }
 
 
 class Training:
@@ -32,17 +44,13 @@ class Training:
                 self.optimizer = OPTIMIZERS.get(optimizer, optimizer)()
                 self.minimized = self.optimizer.minimize(self.loss)
         paddle.set_default_dtype("float32")
-        self.feeds = {
-            op.str_attr("name"): op.result(0).dtype.name.lower()
-            for op in self.main.global_block().ops
-            if op.name() == "pd_op.data" and not op.result(0).persistable
-        }
+        self.feeds = _feeds_of(self.main)
 
     def building(self):
         return paddle.static.program_guard(self.main, self.startup)
 
-    def transpile(self, where=None, params_grads=None, **options):
-        self.plan = GradAllReduce(**options).transpile(
+    def transpile(self, where=None, params_grads=None, rewriter=GradAllReduce, **options):
+        self.plan = rewriter(**options).transpile(
             self.startup, self.main, **where or {}, params_grads=params_grads
         )
         self.rank, self.size = self.plan.rank, self.plan.size
@@ -57,11 +65,13 @@ class Training:
     def share(self, batch):
         return {name: np.split(rows, self.size)[self.rank] for name, rows in batch.items()}
 
+    def typed(self, feed):
+        return {name: feed[name].astype(dtype) for name, dtype in self.feeds.items()}
+
     def run(self, feed, fetch=()):
-        feed = {name: feed[name].astype(dtype) for name, dtype in self.feeds.items()}
         # A scheduler's rate is written to the global scope, whatever `scope=` says.
         with paddle.static.scope_guard(self.scope):
-            return self.exe.run(self.main, feed=feed, fetch_list=list(fetch))
+            return self.exe.run(self.main, feed=self.typed(feed), fetch_list=list(fetch))
 
     def train(self, steps=range(STEPS), batch=models.batch, runs=1):
         """Each step cuts its batch into `runs` parts, of which this rank takes its share."""
@@ -72,18 +82,65 @@ class Training:
                 self.main.lr_scheduler.step()
         return self
 
-    def get(self, name):
-        return np.array(self.scope.find_var(name).get_tensor())
+    def get(self, name, scope=None):
+        return np.array((scope or self.scope).find_var(name).get_tensor())
 
     def set(self, name, value):
         self.scope.find_var(name).get_tensor().set(value, paddle.CPUPlace())
 
-    def parameters(self):
+    def parameters(self, scope=None):
         names = (value.name for value in self.main.global_block().all_parameters())
-        return {name: self.get(name) for name in names if not name.startswith(("learning", "drop"))}
+        return {
+            name: self.get(name, scope)
+            for name in names
+            if not name.startswith(("learning", "drop"))
+        }
+
+    def save(self, path):
+        with paddle.static.scope_guard(self.scope):
+            paddle.static.save(self.main, path)
+
+    def load(self, path):
+        with paddle.static.scope_guard(self.scope):
+            paddle.static.load(self.main, path)
 
     def text(self):
         return str(self.startup), str(self.main)
+
+
+class ThreadedTraining(Training):
+    """The same through `Replicas`. `scope` is the first thread's."""
+
+    @contextlib.contextmanager
+    def started(self):
+        paddle.seed(self.seed + 100 * self.rank + 1)
+        with Replicas(self.plan) as self.replicas:
+            self.scope = self.replicas.scopes[0]
+            yield self
+
+    def shares(self, feed):
+        threads = len(self.replicas.scopes)
+        return [
+            self.typed({name: np.split(rows, threads)[thread] for name, rows in feed.items()})
+            for thread in range(threads)
+        ]
+
+    def run(self, feed, fetch=()):
+        return self.replicas.run(self.shares(feed), fetch)
+
+    def each_thread(self):
+        return [self.parameters(scope) for scope in self.replicas.scopes]
+
+
+class Scenarios(list):
+    """Functions that are each one rank's part of something. Calling the list runs them all."""
+
+    def add(self, function):
+        self.append(function)
+        return function
+
+    def __call__(self, **arguments):
+        return {function.__name__: function(**arguments) for function in self}
 
 
 def error(found, expected):
@@ -101,10 +158,10 @@ def assert_identical(replicas):
     assert all(bits(replica) == bits(replicas[0]) for replica in replicas[1:])
 
 
-def outcome(action):
-    """The text of the RuntimeError that the action raises, or None."""
+def outcome(action, kind=RuntimeError):
+    """The text of the error that the action raises, or None."""
     try:
         action()
-    except RuntimeError as raised:
+    except kind as raised:
         return str(raised)
     return None

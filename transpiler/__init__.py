@@ -4,6 +4,20 @@ from .errors import TranspileError
 from .plan import Plan
 from .rewriters.collective import Collective
 from .rewriters.grad_all_reduce import GradAllReduce
-from .runtime.broadcast import broadcast_parameters
+from .rewriters.local_sgd import LocalSGD
+from .rewriters.threads import MultiThread, SingleProcessMultiThread
+from .runtime.between_steps import broadcast_parameters, synchronize
+from .runtime.replicas import Replicas
 
-__all__ = ["Collective", "GradAllReduce", "Plan", "TranspileError", "broadcast_parameters"]
+__all__ = [
+    "Collective",
+    "GradAllReduce",
+    "LocalSGD",
+    "MultiThread",
+    "Plan",
+    "Replicas",
+    "SingleProcessMultiThread",
+    "TranspileError",
+    "broadcast_parameters",
+    "synchronize",
+]

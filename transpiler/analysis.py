@@ -1,12 +1,12 @@
 """What a training program consists of: its gradients, and the role of each lasting variable."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import TranspileError
-from .gradients import Gradient, find_gradients
+from .gradients import NO_OPTIMIZER, Gradient, find_gradients, float_type, named_parameters
 from .ir.graph import Graph, Kind, Var
 
 
@@ -16,6 +16,7 @@ class Role(enum.Enum):
     CONSTANT = "constant"  # no op writes it: frozen weights, the learning rate
     STATE = "state"  # the optimizer's, mostly
     # Local.
+    INNER = "the inner optimizer's state"
     STATISTICS = "BatchNorm statistics"
     COUNTER = "counts this rank's data"
     DISTRIBUTED = "is_distributed"
@@ -26,7 +27,7 @@ class Role(enum.Enum):
 
     @property
     def is_broadcast(self) -> bool:
-        return self.is_replicated or self is Role.STATISTICS
+        return self.is_replicated or self in (Role.INNER, Role.STATISTICS)
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,68 @@ class TrainingGraph:
 
 
 def analyse(graph: Graph, params_grads: Any = None) -> TrainingGraph:
+    """For replicas that share their gradients."""
     gradients = find_gradients(graph, params_grads)
-    if not gradients:
-        raise TranspileError(
-            "the program has no gradient to average: every parameter is frozen or has "
-            "is_distributed set. Run it without transpile()."
-        )
+    _require_any(gradients, "gradient")
     trained = {gradient.parameter for gradient in gradients}
     trained.update(parameter for op in graph.ops for parameter, _ in op.updates)
-    statistics = {var for op in graph.ops for each in op.walk() for var in each.statistics}
-    counters = _holding_local_data(graph, gradients) - _influencing(graph, trained)
+    local = _holding_local_data(graph, (), {gradient.var for gradient in gradients})
+    return TrainingGraph(graph, gradients, _roles(graph, trained, local - influencing(trained), ()))
+
+
+def analyse_local_updates(graph: Graph, params_grads: Any = None) -> TrainingGraph:
+    """For replicas that update alone, and share their parameters. No gradient has to be found."""
+    trained = {var for var in graph.variables.values() if var.trainable and var.writers}
+    for op in (each for outer in graph.ops for each in outer.walk()):
+        trained.update((parameter for parameter, _ in op.updates), op.masters)
+    trained -= _statistics(graph)
+    if not trained:
+        raise TranspileError(NO_OPTIMIZER)
+    if params_grads is not None:
+        trained |= named_parameters(graph, params_grads)
+    _require_any(
+        [var for var in trained if not var.distributed and float_type(graph, var).elements],
+        "parameter",
+    )
+    local = _holding_local_data(graph, trained, ())
+    sources = influencing(trained)
+    # What the model itself reads, other than its parameters, no meeting would bring together.
+    model = influencing((var for op in graph.ops if op.backward for var in op.inputs), trained)
+    return TrainingGraph(graph, [], _roles(graph, trained, local - sources, local - model))
+
+
+def influencing(variables: Iterable[Var], but_not_through: Collection[Var] = ()) -> set[Var]:
+    """All that the replicated ones among the variables depend on, in this step or the next."""
+    found = {var for var in variables if not var.distributed}
+    pending = list(found)
+    seen = set()
+    while pending:
+        written = pending.pop()
+        for op in () if written in but_not_through else written.writers:
+            if op not in seen:
+                seen.add(op)
+                new = [var for var in op.inputs if var not in found and not var.distributed]
+                found.update(new)
+                pending += new
+    return found
+
+
+def _require_any(found: Collection[Any], noun: str) -> None:
+    if not found:
+        raise TranspileError(
+            f"the program has no {noun} to average: every parameter is frozen or has "
+            "is_distributed set. Run it without transpile()."
+        )
+
+
+def _statistics(graph: Graph) -> set[Var]:
+    return {var for op in graph.ops for each in op.walk() for var in each.statistics}
+
+
+def _roles(
+    graph: Graph, trained: Collection[Var], counters: Collection[Var], inner: Collection[Var]
+) -> dict[Var, Role]:
+    statistics = _statistics(graph)
 
     def role(var: Var) -> Role:
         if var.distributed:
@@ -57,31 +110,17 @@ def analyse(graph: Graph, params_grads: Any = None) -> TrainingGraph:
             return Role.STATISTICS
         if var in counters and not var.trainable:
             return Role.COUNTER
+        if var in inner:
+            return Role.INNER
         return Role.STATE if var.writers else Role.CONSTANT
 
-    lasting = (var for _, var in sorted(graph.variables.items()) if var.persists)
-    return TrainingGraph(graph, gradients, {var: role(var) for var in lasting})
+    return {var: role(var) for _, var in sorted(graph.variables.items()) if var.persists}
 
 
-def _holding_local_data(graph: Graph, gradients: list[Gradient]) -> set[Var]:
-    averaged = {gradient.var for gradient in gradients}
+def _holding_local_data(graph: Graph, own: Iterable[Var], averaged: Collection[Var]) -> set[Var]:
     local = {var for var in graph.variables.values() if var.kind is Kind.FEED or var.distributed}
+    local.update(own)
     for op in graph.ops:
         if op.varies or not local.isdisjoint(op.inputs):
             local.update(var for var in op.outputs if var not in averaged)
     return local
-
-
-def _influencing(graph: Graph, parameters: Iterable[Var]) -> set[Var]:
-    """All that the replicated ones among the parameters depend on, in this step or the next."""
-    found = {var for var in parameters if not var.distributed}
-    pending = list(found)
-    seen = set()
-    while pending:
-        for op in pending.pop().writers:
-            if op not in seen:
-                seen.add(op)
-                new = [var for var in op.inputs if var not in found and not var.distributed]
-                found.update(new)
-                pending += new
-    return found

@@ -1,5 +1,6 @@
 """Groups gradients into buckets."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -32,21 +33,29 @@ def default_limit(gradients: Iterable[Gradient], between_hosts: bool) -> int:
     """
     if not between_hosts:
         return 4 << 20
-    total = sum(gradient.type.nbytes for gradient in gradients)
+    total = sum(gradient.type.nbytes for gradient in gradients if not gradient.var.sparse)
     return min(max(total // 40, 256 << 10), 2 << 20)
 
 
-def fill_buckets(gradients: Iterable[Gradient], limit: int) -> list[Bucket]:
+def fill_buckets(gradients: Iterable[Gradient], limit: int, most: float = math.inf) -> list[Bucket]:
     """Take gradients as they become ready, and close a bucket once it holds `limit` bytes.
 
-    So a bias never travels alone. Returns the buckets in the order in which they are complete.
+    So a bias never travels alone. A bucket also closes at `most` gradients. Sparse ones get none.
+    Returns the buckets in the order in which they are complete.
     """
     buckets: list[Bucket] = []
     filling: dict[str, Bucket] = {}
     for gradient in gradients:
+        if gradient.var.sparse:
+            continue
         bucket = filling.get(gradient.type.dtype)
-        # A bucket cannot wait for a gradient that comes after its own are needed.
-        if bucket is None or bucket.nbytes >= limit or bucket.needed < gradient.ready:
+        if (
+            bucket is None
+            or bucket.nbytes >= limit
+            or len(bucket.gradients) >= most
+            # It cannot wait for a gradient that comes after its own are needed.
+            or bucket.needed < gradient.ready
+        ):
             bucket = filling[gradient.type.dtype] = Bucket([], 0, gradient.needed)
             buckets.append(bucket)
         bucket.gradients.append(gradient)

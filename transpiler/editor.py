@@ -1,48 +1,54 @@
-"""The verbs with which a rewriter changes a main program."""
+"""The verbs with which a rewriter changes a main program. They choose where its ops go."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from .analysis import TrainingGraph
 from .buckets import Bucket
-from .gating import update_ops
-from .gradients import is_backward
-from .ir.edits import Edits, Insertion, OpType
-from .ir.graph import Op, Var
+from .decisions import Decisions
+from .gating import repeated_ops, update_ops
+from .gradients import row_producers
+from .ir.graph import Var
+from .lowering import Lowering, Schedule
 
 
 class Editor:
-    def __init__(self, training: TrainingGraph, edits: Edits, watched: tuple[str, ...]) -> None:
-        self._training = training
+    def __init__(self, training: TrainingGraph, decisions: Decisions, lowering: Lowering) -> None:
+        self._training, self._decisions, self._lowering = training, decisions, lowering
+        self._writer = lowering.writer
         self._ops = training.graph.ops
         self._gradients = {gradient.var for gradient in training.gradients}
-        self._edits = edits
-        self._watched = tuple(training.graph.variables[name] for name in watched)
         self._after_begin: set[Var] = set()  # what cannot be computed before the step has begun
 
-    def begin_step(self) -> None:
-        """Open the step, and run the drift check, before any op reads the watched variables."""
-        self._insert(0, OpType.BEGIN_STEP, self._watched)
-        self._after_begin.update(self._watched)
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Run the drift check before any op reads a parameter, and close the step at its end.
+
+        If an exception leaves a step open, the next fails.
+        """
+        watched = self._variables(self._decisions.watched)
+        self._at(0).begin_step(watched)
+        self._after_begin.update(watched)
         for op in self._ops:
             if not self._after_begin.isdisjoint(op.inputs):
                 self._after_begin.update(var for var in op.outputs if var.writers[0] is op)
-
-    def end_step(self) -> None:
-        """Close the step after its updates. If an exception leaves it open, the next fails."""
-        self._insert(len(self._ops), OpType.END_STEP, self._watched)
+        yield
+        self._at(len(self._ops)).end_step(watched)
 
     def start_all_reduce(self, number: int, bucket: Bucket) -> None:
         # The step's first op hands last step's memory back, so it must not race with a producer.
         keep_memory = self._after_begin.issuperset(bucket.vars)
-        self._insert(bucket.ready, OpType.ALL_REDUCE_START, bucket.vars, number, keep_memory)
+        self._at(bucket.ready).start_all_reduce(number, bucket, keep_memory)
 
     def hold_back(self, start: int, end: int) -> None:
         """Keep the backward ops from `start` on behind what has been inserted there.
 
         Left to itself, the executor may put off a start op until the backward pass is nearly over.
         """
-        for op in filter(is_backward, self._ops[start:end]):
-            for var in op.inputs:
+        for op in self._ops[start:end]:
+            for var in op.inputs if op.backward else ():
                 if self._is_activation_gradient(var):
-                    self._insert(op.index, OpType.FENCE, var)
+                    self._at(op.index).hold_back(var)
                     return
 
     def wait_for_all(self, buckets: list[Bucket]) -> None:
@@ -53,20 +59,47 @@ class Editor:
             latest = min(latest, bucket.needed)
             places.append(latest)
         for number, bucket in enumerate(buckets):
-            self._insert(places.pop(), OpType.ALL_REDUCE_WAIT, bucket.vars, number)
+            self._at(places.pop()).wait(number, bucket)
+
+    def share_rows(self) -> None:
+        """Make each sparse gradient from all replicas' rows. This moves some backward ops."""
+        sparse = (gradient for gradient in self._training.gradients if gradient.var.sparse)
+        for number, gradient in enumerate(sparse):
+            self._at(gradient.ready).gather_rows(number, row_producers(gradient))
 
     def update_only_when_due(self) -> None:
-        self._edits.gated = update_ops(self._training)
+        """This moves the update's ops, so nothing can be placed among them afterwards."""
+        ops = update_ops(self._training)
+        with self._writer.branch(self._at(ops[-1].index + 1).update_is_due()):
+            self._writer.move(ops)
+
+    def update_in_turns(self, buckets: list[Bucket]) -> None:
+        """Update once for each replica's share of the gradients, and leave their mean to fetch."""
+        ops = repeated_ops(self._training)
+        self._at(self._training.gradients[-1].ready).gather_turns(buckets)
+        self._lowering.take_turn(0, buckets)
+        for turn in range(1, self._decisions.replicas):
+            self._at(ops[-1].index + 1).take_turn(turn, buckets)
+            self._writer.repeat(ops)
+        self._at(ops[-1].index + 1).take_turn(self._decisions.replicas, buckets)
+
+    def meet(self, schedule: Schedule) -> None:
+        parameters = self._variables(self._decisions.meeting)
+        constants = self._variables(self._decisions.constants)
+        self._at(0).begin_local_step(schedule, parameters, constants)
+        self._at(len(self._ops)).end_local_step(schedule, parameters, constants)
+
+    def _variables(self, names: Sequence[str]) -> list[Var]:
+        return [self._training.graph.variables[name] for name in names]
 
     def _is_activation_gradient(self, var: Var) -> bool:
         return (
             var not in self._gradients
-            and any(map(is_backward, var.writers))
+            and not var.sparse
+            and any(op.backward for op in var.writers)
             and self._training.graph.type_of(var) is not None
         )
 
-    def _insert(
-        self, before: int, type_: OpType, tensors: tuple[Var, ...] | Var, *attributes: int
-    ) -> None:
-        op: Op | None = self._ops[before] if before < len(self._ops) else None
-        self._edits.insertions.append(Insertion(op, type_, tensors, attributes))
+    def _at(self, index: int) -> Lowering:
+        self._writer.go_before(self._ops[index] if index < len(self._ops) else None)
+        return self._lowering

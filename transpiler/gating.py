@@ -1,6 +1,6 @@
-"""Chooses the ops that must not run while gradients are only being accumulated."""
+"""Chooses the ops of an update: to skip while gradients accumulate, or to repeat."""
 
-from .analysis import Role, TrainingGraph
+from .analysis import Role, TrainingGraph, influencing
 from .errors import TranspileError
 from .ir.graph import Graph, Op, Var
 
@@ -31,7 +31,7 @@ def update_ops(training: TrainingGraph) -> list[Op]:
         # Gated ops move to the end of the span, and take along those that must come after them.
         if op in writers or not (changed.isdisjoint(op.inputs) and used.isdisjoint(op.outputs)):
             gated.add(op)
-            used.update(op.inputs)
+            used.update(op.inputs, op.outputs)
             changed.update(op.outputs)
     for op in gated:
         made = (var for var in op.outputs if not var.persists and var.writers[0] is op)
@@ -44,6 +44,29 @@ def update_ops(training: TrainingGraph) -> list[Op]:
         if op not in gated and _only_serves(graph, op, gated):
             gated.add(op)
     return [op for op in span if op in gated]
+
+
+def repeated_ops(training: TrainingGraph) -> list[Op]:
+    """The ops after the backward pass on which the parameters depend."""
+    backward_end = training.gradients[-1].ready
+    way_out = 'Use trans_mode="fuse_all_reduce".'
+    for gradient in training.gradients:
+        if gradient.var.sparse or gradient.needed < backward_end:
+            fault = "sparse" if gradient.var.sparse else "used before the last one is ready"
+            raise TranspileError(
+                f"the gradient of `{gradient.parameter.name}` is {fault}, so the optimizer cannot "
+                f"be applied once for each replica. {way_out}"
+            )
+    sources = influencing(var for var, role in training.roles.items() if role is Role.TRAINED)
+    ops = [op for op in training.graph.ops[backward_end:] if not sources.isdisjoint(op.outputs)]
+    if not ops:
+        raise TranspileError(f"no op updates a parameter, so none can be repeated. {way_out}")
+    for op in ops:
+        if op.body:
+            raise TranspileError(
+                f"the update has an `{op.type}`, which cannot be repeated. {way_out}"
+            )
+    return ops
 
 
 def _refuse_early_use(training: TrainingGraph, replicated: set[Var]) -> None:

@@ -1,7 +1,8 @@
 """Finds each parameter's raw gradient: after the backward pass, before clipping and weight decay.
 
-PIR ops carry no role, so this goes by dataflow. It follows what the gradient ops produce up to the
-optimizer's ops, and on each such way picks the place at which to take the mean.
+PIR ops carry no role, and a legacy op's says too little, so this goes by dataflow. It follows what
+the gradient ops produce up to the optimizer's ops, and on each such way picks the place at which to
+take the mean.
 """
 
 from collections import Counter
@@ -21,6 +22,11 @@ _LINEAR = frozenset(
 _SUMMARIES = frozenset(
     """all amax amin any frobenius_norm isfinite isinf isnan l1_norm max mean min p_norm shape
     shape64 squared_l2_norm sum""".split()  # noqa: SIM905
+)
+NO_OPTIMIZER = (
+    "the main program has no optimizer: call optimizer.minimize(loss) before transpile(), "
+    "under paddle.enable_static(), and pass the startup program first and the main one "
+    "second. If it updates parameters by hand, pass params_grads=."
 )
 _WAY_OUT = (
     "Pass transpile(params_grads=...) the raw gradients, from before any clipping, as minimize() "
@@ -48,7 +54,7 @@ class _Way:
 
 def find_gradients(graph: Graph, params_grads: Any = None) -> list[Gradient]:
     """The gradients to average, in the order in which they become ready."""
-    backward = {op for op in graph.ops if is_backward(op)}
+    backward = {op for op in graph.ops if op.backward}
     inner = _inside_backward_pass(graph, backward)
     if params_grads is None:
         pairs = _follow(graph, backward, inner)
@@ -60,8 +66,25 @@ def find_gradients(graph: Graph, params_grads: Any = None) -> list[Gradient]:
     return sorted(gradients, key=lambda gradient: gradient.ready)
 
 
-def is_backward(op: Op) -> bool:
-    return any(each.type.endswith("_grad") for each in op.walk())
+def named_parameters(graph: Graph, params_grads: Any) -> set[Var]:
+    return {parameter for parameter, _ in _pairs(graph, params_grads)}
+
+
+def row_producers(gradient: Gradient) -> list[Op]:
+    """The ops that make a sparse gradient out of ids and rows, in order."""
+    found = []
+    pending = [op for op in gradient.var.writers if op.index < gradient.ready]
+    while pending:
+        op = pending.pop()
+        found.append(op)
+        if op.type == "add_n":
+            pending += (w for var in op.inputs for w in var.writers if w.index < op.index)
+        elif not op.looks_up_rows:
+            raise TranspileError(
+                f"the gradient of `{gradient.parameter.name}` is sparse and comes from "
+                f"`{op.type}`, but only an embedding's own can be sent. Build it with sparse=False."
+            )
+    return sorted(set(found), key=lambda op: op.index)
 
 
 def _inside_backward_pass(graph: Graph, backward: set[Op]) -> set[Var]:
@@ -91,11 +114,7 @@ def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var,
         else:
             _pass_on(op, ways, summaries)
     if not found:
-        raise TranspileError(
-            "the main program has no optimizer: call optimizer.minimize(loss) before transpile(), "
-            "under paddle.enable_static(), and pass the startup program first and the main one "
-            "second. If it updates parameters by hand, pass params_grads=."
-        )
+        raise TranspileError(NO_OPTIMIZER)
     own = inner.union(*(places for parameter, places, _ in found if parameter.distributed))
     uses = Counter(var for _, places, _ in found for var in places)
     return [
@@ -149,7 +168,7 @@ def _fits(graph: Graph, parameter: Var, var: Var) -> bool:
     )
 
 
-def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var, Var]]:
+def _pairs(graph: Graph, params_grads: Any) -> list[tuple[Var, Var]]:
     match params_grads:
         # All that minimize() returns: the optimizer's ops, and then the pairs.
         case [[*_], [[_, _], *_] as given]:
@@ -179,6 +198,11 @@ def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var
                 f"{graph.type_of(var)}. Give it a dense one of its own shape and dtype."
             )
         pairs.append((parameter, var))
+    return pairs
+
+
+def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var, Var]]:
+    pairs = _pairs(graph, params_grads)
     own = inner.union(var for parameter, var in pairs if parameter.distributed)
     pairs = [(parameter, var) for parameter, var in pairs if not parameter.distributed]
     for parameter, var in pairs:
@@ -190,14 +214,20 @@ def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var
     return pairs
 
 
-def _describe(graph: Graph, parameter: Var, var: Var) -> Gradient:
+def float_type(graph: Graph, parameter: Var) -> TensorType:
     type_ = graph.type_of(parameter)
     if type_ is None or not type_.is_float:
         raise TranspileError(
             f"`{parameter.name}` is {type_}, and only float16, bfloat16, float32 and float64 "
-            "gradients can be averaged. Keep it as real numbers, or freeze it."
+            "values can be averaged. Keep it as real numbers, or freeze it."
         )
+    return type_
+
+
+def _describe(graph: Graph, parameter: Var, var: Var) -> Gradient:
     # Later writers, if any, work in place on the mean.
-    ready = var.writers[0].index + 1 if var.writers else 0
-    needed = min((op.index for op in var.readers), default=len(graph.ops))
-    return Gradient(parameter, var, type_, ready, needed)
+    makers = [op for op in var.writers if op.backward] or var.writers[:1]
+    ready = makers[-1].index + 1 if makers else 0
+    users = (op.index for op in (*var.readers, *var.writers) if op.index >= ready)
+    needed = min(users, default=len(graph.ops))
+    return Gradient(parameter, var, float_type(graph, parameter), ready, needed)

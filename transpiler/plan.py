@@ -1,82 +1,14 @@
-"""What a rewriter decided."""
+"""What `transpile()` returns."""
 
-import functools
-import hashlib
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from ..ops.cluster import Cluster
 from .analysis import Role
+from .decisions import Decisions, Exchange
 from .ir import Program
-from .ir.graph import TensorType
 
 _MAX_NAMES_SHOWN = 4
-
-
-class VariablePlan(NamedTuple):
-    name: str
-    type: TensorType
-    role: Role
-
-
-class BucketPlan(NamedTuple):
-    parameters: tuple[str, ...]
-    dtype: str
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Decisions:
-    """The part of a plan that is plain data, and equal on every rank."""
-
-    rewriter: str
-    options: dict[str, int]
-    memory_groups: tuple[int, ...]  # by rank; those with the same number share memory
-    variables: tuple[VariablePlan, ...]
-    buckets: tuple[BucketPlan, ...]
-
-    @property
-    def broadcast(self) -> tuple[str, ...]:
-        return tuple(
-            each.name for each in self.variables if each.role.is_broadcast and each.type.elements
-        )
-
-    @property
-    def local(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.variables if not each.role.is_replicated)
-
-    def with_role(self, role: Role) -> tuple[str, ...]:
-        return tuple(each.name for each in self.variables if each.role is role)
-
-    @property
-    def backend(self) -> str:
-        sizes = Counter(self.memory_groups).values()
-        if len(sizes) == 1:
-            return "shm" if max(sizes) > 1 else "none"
-        return (
-            "gloo" if max(sizes) == 1 else f"shm in each of {len(sizes)} hosts, gloo between them"
-        )
-
-    @functools.cached_property
-    def entries(self) -> list[str]:
-        """One line for each thing that ranks must agree on, causes before their effects."""
-        # A wrong layer shows in the optimizer's state too, but is best named by its parameter.
-        variables = sorted(self.variables, key=lambda each: each.role is not Role.TRAINED)
-        return [
-            f"rewriter {self.rewriter}",
-            f"backend {self.backend}",
-            *(f"{each.name} {each.type} ({each.role.value})" for each in variables),
-            *(f"{option}={value}" for option, value in self.options.items()),
-            *(
-                f"{name} in bucket {number}"
-                for number, bucket in enumerate(self.buckets)
-                for name in bucket.parameters
-            ),
-        ]
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(repr((self.memory_groups, self.entries)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -87,11 +19,13 @@ class Plan:
     startup_program: Program
     main_program: Program
     _decisions: Decisions
-    _handle: str | None  # its name in the scope; None if the programs were left as they were
+    _cluster: Cluster
+    _key: str | None  # names it within this process; None if the programs were left as they were
 
     @property
     def size(self) -> int:
-        return len(self._decisions.memory_groups)
+        """The number of ranks."""
+        return self._cluster.size
 
     @property
     def buckets(self) -> tuple[tuple[str, ...], ...]:
@@ -106,24 +40,19 @@ class Plan:
     def explain(self) -> str:
         decisions = self._decisions
         options = ", ".join(f"{option}={value}" for option, value in decisions.options.items())
-        total = _size(sum(bucket.nbytes for bucket in decisions.buckets))
         lines = [
             f"{decisions.rewriter}({options}) on {_count(self.size, 'rank')}",
             f"  backend      {decisions.backend}",
             f"  fingerprint  {self.fingerprint}",
         ]
-        if self.size == 1:
+        if decisions.replicas == 1:
             return "\n".join([*lines, "  each update  nothing is sent"])
-        lines += [
-            f"  at start-up  broadcast {_count(len(decisions.broadcast), 'variable')} from rank 0",
-            f"  each update  average {_count(sum(map(len, self.buckets)), 'gradient')}, {total}, "
-            f"in {_count(len(self.buckets), 'bucket')}",
-        ]
-        for number, bucket in enumerate(decisions.buckets):
-            lines.append(
-                f"    bucket {number:<3} {_size(bucket.nbytes):>10} {bucket.dtype:<8} "
-                + _some(bucket.parameters)
-            )
+        lines.append(
+            f"  at start-up  broadcast {_count(len(decisions.broadcast), 'variable')} from rank 0"
+        )
+        lines += (
+            _meetings(decisions) if decisions.exchange is Exchange.MEET else _updates(decisions)
+        )
         for role in Role:
             if not role.is_replicated and (names := decisions.with_role(role)):
                 lines.append(f"  stays local  {_some(names)} ({role.value})")
@@ -131,6 +60,29 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.fingerprint} of rank {self.rank} of {self.size}>"
+
+
+def _updates(decisions: Decisions) -> Iterator[str]:
+    buckets = decisions.buckets
+    gradients = _count(sum(len(bucket.parameters) for bucket in buckets), "gradient")
+    total = _size(sum(bucket.nbytes for bucket in buckets))
+    action = f"  each update  {decisions.exchange.value} {gradients}, {total}, "
+    if decisions.exchange is Exchange.TURNS:
+        yield f"{action}and apply the optimizer {decisions.replicas} times"
+        return
+    yield f"{action}in {_count(len(buckets), 'bucket')}"
+    for number, bucket in enumerate(buckets):
+        described = f"{_size(bucket.nbytes):>10} {bucket.dtype:<8} {_some(bucket.parameters)}"
+        yield f"    bucket {number:<3} {described}"
+    if decisions.sparse:
+        yield f"    only the rows that were used of {_some(decisions.sparse)}"
+
+
+def _meetings(decisions: Decisions) -> Iterator[str]:
+    total = _size(sum(decisions.types[name].nbytes for name in decisions.meeting))
+    yield f"  each meeting average {_count(len(decisions.meeting), 'parameter')}, {total}"
+    if decisions.options["k_steps"] != 1:
+        yield "  other steps  nothing is sent"
 
 
 def _count(number: int, noun: str) -> str:

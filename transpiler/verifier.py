@@ -7,32 +7,45 @@ rewritten program, and the names that the plan declares local.
 from collections.abc import Collection, Iterable
 
 from .errors import TranspileError
-from .ir.edits import OpType
 from .ir.graph import Graph, Kind, Op, Var
+from .ir.writer import STEPS_KEY, OpType
 
 # Our ops that leave a tensor as local or as replicated as it was.
-_NEUTRAL = {OpType.BEGIN_STEP, OpType.END_STEP, OpType.FENCE, OpType.UPDATE_IS_DUE}
+_NEUTRAL = {
+    OpType.BEGIN_STEP,
+    OpType.BEGIN_LOCAL_STEP,
+    OpType.END_STEP,
+    OpType.FENCE,
+    OpType.GATHER_TURNS,
+    OpType.UPDATE_IS_DUE,
+}
+# And those whose results are the same on all replicas.
+_SHARING = {OpType.END_LOCAL_STEP, OpType.GATHER_ROWS, OpType.TAKE_TURN}
 
 
-def verify(graph: Graph, declared_local: Collection[str]) -> None:
-    _Verifier(graph, frozenset(declared_local)).run(graph.ops)
+def verify(graph: Graph, declared_local: Collection[str], meeting: Collection[str] = ()) -> None:
+    """The parameters in `meeting` are local too, but a step that meets must leave them equal."""
+    _Verifier(graph, declared_local, meeting).run(graph.ops)
 
 
 class _Verifier:
-    def __init__(self, graph: Graph, declared_local: frozenset[str]) -> None:
-        self._declared_local = declared_local
+    def __init__(self, graph: Graph, local: Collection[str], meeting: Collection[str]) -> None:
+        self._declared_local = {*local, *meeting}
+        self._meeting = [graph.variables[name] for name in meeting]
         # For each variable that now differs between ranks, where the difference came from.
         self._origin: dict[Var, str] = {}
         for name, var in graph.variables.items():
             if var.kind is Kind.FEED:
                 self._origin[var] = f"the feed `{name}`"
-            elif name in declared_local:
+            elif name in self._declared_local:
                 self._origin[var] = f"the local variable `{name}`"
         self._in_flight: set[Var] = set()
+        # Computed from our count of steps. We follow a step in which the branches on these run.
+        self._schedule: set[Var] = set()
 
     def run(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            tensors = [var for var in op.inputs if var.kind is not Kind.HANDLE]
+            tensors = [var for var in op.inputs if var.kind is not Kind.OURS]
             if op.type == OpType.ALL_REDUCE_WAIT:
                 self._finish_all_reduce(tensors)
                 continue
@@ -40,30 +53,60 @@ class _Verifier:
                 raise TranspileError(f"`{op.type}` uses a gradient while it is being averaged.")
             if op.type == OpType.ALL_REDUCE_START:
                 self._in_flight.update(tensors)
+            elif op.type in _SHARING:
+                self._clear(op.outputs)
             elif op.type not in _NEUTRAL:
-                self._follow(op, None)
+                self._follow(op, None, surely_runs=True)
+                if not op.body and any(map(self._is_schedule, op.inputs)):
+                    self._schedule.update(op.outputs)
         if self._in_flight:
             raise TranspileError("an all_reduce is started, and nothing waits for it.")
+        self._require_met(self._meeting)
+
+    def _require_met(self, parameters: Iterable[Var]) -> None:
+        for var in parameters:
+            if var in self._origin:
+                raise TranspileError(
+                    f"the replicas would drift apart: no meeting averages `{var.name}`."
+                )
+
+    def _is_schedule(self, var: Var) -> bool:
+        return var in self._schedule or (var.kind is Kind.OURS and var.name.endswith(STEPS_KEY))
+
+    def _clear(self, variables: Iterable[Var]) -> None:
+        for var in variables:
+            self._origin.pop(var, None)
 
     def _finish_all_reduce(self, tensors: list[Var]) -> None:
         if not self._in_flight.issuperset(tensors):
             raise TranspileError("the program waits for an all_reduce that nothing starts.")
         self._in_flight.difference_update(tensors)
-        for var in tensors:
-            self._origin.pop(var, None)
+        self._clear(tensors)
 
-    def _follow(self, op: Op, branch_origin: str | None) -> None:
+    def _follow(self, op: Op, branch_origin: str | None, surely_runs: bool) -> None:
         """`branch_origin` is set where ranks may differ in whether the op runs at all."""
         outputs = op.outputs
         if op.condition is not None:
-            for inner in op.body:
-                self._follow(inner, branch_origin or self._origin.get(op.condition))
+            is_ours = op.condition in self._schedule
             written_inside = {var for inner in op.body for var in inner.outputs}
+            # Each kind of meeting has its own branch, which has to do the whole job.
+            meeting = [var for var in self._meeting if is_ours and var in written_inside]
+            self._origin.update((var, f"the local variable `{var.name}`") for var in meeting)
+            for inner in op.body:
+                self._follow(inner, branch_origin or self._origin.get(op.condition), is_ours)
+            self._require_met(meeting)
             outputs = [var for var in outputs if var not in written_inside]
-        origin = branch_origin or next(filter(None, map(self._origin.get, op.inputs)), None)
+            if is_ours:
+                # Snapshots are taken when the parameters are equal.
+                self._clear(var for var in written_inside if var.kind is Kind.OURS)
+        overwrites = op.type in ("assign", "assign_out")
+        sources = () if op.on_our_ring else op.inputs[:1] if overwrites else op.inputs
+        origin = branch_origin or next(filter(None, map(self._origin.get, sources)), None)
         if origin is None and op.varies:
             origin = f"the op `{op.type}`"
         if origin is None:
+            if overwrites and surely_runs:
+                self._clear(outputs)
             return
         for var in outputs:
             if var.persists and var.name not in self._declared_local:

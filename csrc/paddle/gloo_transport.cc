@@ -4,6 +4,8 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "core/base/error.h"
+#include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "paddle/phi/core/distributed/gloo_comm_context.h"
 #include "paddle/phi/core/distributed/store/gloo_store.h"
 
@@ -48,13 +50,18 @@ class SetupStore : public phi::distributed::Store {
   std::map<std::string, std::string> values_;
 };
 
+std::unique_ptr<GlooCommContext> connect_context(const TransportSetup& setup) {
+  return std::make_unique<GlooCommContext>(
+      setup.member, setup.size,
+      std::make_shared<phi::distributed::GlooStore>(std::make_shared<SetupStore>(setup)),
+      phi::distributed::CreateDeviceForHostname(setup.address));
+}
+
+gloo::Context& inside(GlooCommContext& context) { return *(context.*context_member()); }
+
 class GlooTransport : public Transport {
  public:
-  explicit GlooTransport(const TransportSetup& setup)
-      : paddle_context_(
-            setup.member, setup.size,
-            std::make_shared<phi::distributed::GlooStore>(std::make_shared<SetupStore>(setup)),
-            phi::distributed::CreateDeviceForHostname(setup.address)) {}
+  explicit GlooTransport(const TransportSetup& setup) : paddle_context_(connect_context(setup)) {}
 
   std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
     auto transfer = std::make_unique<GlooTransfer>(*this, const_cast<void*>(data), bytes, true);
@@ -106,7 +113,7 @@ class GlooTransport : public Transport {
     bool done_ = false;
   };
 
-  gloo::Context& context() { return *(paddle_context_.*context_member()); }
+  gloo::Context& context() { return inside(*paddle_context_); }
 
   // Returns whether waiting is still allowed.
   bool set_awaited(TcpBuffer* buffer) {
@@ -119,7 +126,7 @@ class GlooTransport : public Transport {
     std::call_once(closed_, [this] { context().closeConnections(); });
   }
 
-  GlooCommContext paddle_context_;
+  const std::unique_ptr<GlooCommContext> paddle_context_;
   std::once_flag closed_;
   std::mutex mutex_;
   TcpBuffer* awaited_ = nullptr;
@@ -130,6 +137,22 @@ class GlooTransport : public Transport {
 
 std::unique_ptr<Transport> connect_gloo(const TransportSetup& setup) {
   return std::make_unique<GlooTransport>(setup);
+}
+
+TransportFactory connect_paddle_ring(const std::string& ring, const Job& job, Seconds timeout) {
+  static const std::string only_job = job.identity();
+  if (job.identity() != only_job) {
+    throw CommunicationError(
+        "this process already uses backend=\"paddle\" in a job with other endpoints. Use another "
+        "backend, or a process for each job.");
+  }
+  return [=](const TransportSetup& setup) {
+    auto& rings = phi::distributed::CommContextManager::GetInstance();
+    if (!rings.Has(ring)) rings.Emplace(ring, connect_context(setup));
+    inside(*static_cast<GlooCommContext*>(rings.Get(ring)))
+        .setTimeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
+    return nullptr;
+  };
 }
 
 }  // namespace pdc

@@ -1,17 +1,19 @@
 // The custom ops. Each takes the handle in place: it finds the replica, and it is the token that
 // makes Paddle's executor run these ops in program order.
-#include "core/base/error.h"
+#include <charconv>
+
 #include "core/training/process.h"
 #include "gloo_transport.h"
 #include "gradient_memory.h"
-#include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/tensor_utils.h"
-#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/enforce.h"
+#include "tensors.h"
 
 namespace {
 
 using paddle::Tensor;
+using pdc::core_tensors;
+using Tensors = std::vector<Tensor>;
 using Strings = std::vector<std::string>;
 
 // Of the ways to throw from an op, this one reaches Python as a RuntimeError with our text.
@@ -24,95 +26,60 @@ auto reporting(Body body) {
   }
 }
 
-pdc::DType core_dtype(phi::DataType dtype) {
-  switch (dtype) {
-    case phi::DataType::FLOAT16:
-      return pdc::DType::kFloat16;
-    case phi::DataType::BFLOAT16:
-      return pdc::DType::kBFloat16;
-    case phi::DataType::FLOAT32:
-      return pdc::DType::kFloat32;
-    case phi::DataType::FLOAT64:
-      return pdc::DType::kFloat64;
-    default:
-      return pdc::DType::kByte;
-  }
-}
-
-std::vector<pdc::Tensor> core_tensors(const std::vector<Tensor>& tensors) {
-  std::vector<pdc::Tensor> views;
-  views.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) {
-    auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
-    pdc::Tensor view{nullptr, 0, core_dtype(dense.dtype()), dense.Holder()};
-    if (dense.numel() != 0) {
-      if (!dense.initialized()) {
-        throw pdc::CommunicationError(
-            "a parameter or gradient has no value. Run the startup program, and load whatever it "
-            "does not initialise, before training.");
-      }
-      if (!tensor.is_cpu() || !dense.meta().is_contiguous()) {
-        throw pdc::CommunicationError(
-            "only contiguous tensors on the CPU can be sent. Use Executor(paddle.CPUPlace()).");
-      }
-      view.data = static_cast<char*>(dense.data());
-      view.bytes = dense.numel() * phi::SizeOf(dense.dtype());
-    }
-    views.push_back(std::move(view));
-  }
-  return views;
-}
-
-// The mean is written in place, and must not show in another tensor over the same memory.
-void unshare(const Tensor& tensor) {
-  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
-  if (!dense.initialized() || dense.Holder().use_count() == 1) return;
-  const Tensor copy = tensor.copy_to(tensor.place(), true);
-  dense.ShareBufferWith(static_cast<phi::DenseTensor&>(*copy.impl()));
-}
-
 int64_t number_in(const Tensor& handle) {
   return handle.initialized() ? *handle.data<int64_t>() : 0;
 }
 
-// The tensor owns the replica: it closes when the scope goes, or the startup program runs again.
-Tensor owning_handle(int64_t number) {
-  return paddle::from_blob(new int64_t(number), {1}, phi::DataType::INT64, phi::DataLayout::NCHW,
-                           phi::CPUPlace(), [](void* data) {
-                             const std::unique_ptr<int64_t> owned(static_cast<int64_t*>(data));
-                             pdc::close_replica(*owned);
-                           });
+template <typename Body>
+auto with_replica(const Tensor& handle, Body body) {
+  return reporting([&] { return body(*pdc::find_replica(number_in(handle))); });
 }
 
 pdc::GradientMemory& gradient_memory(pdc::Replica& replica) {
-  if (!replica.attachment.has_value()) replica.attachment = pdc::GradientMemory();
   return std::any_cast<pdc::GradientMemory&>(replica.attachment);
 }
 
-std::vector<Tensor> comm_init(const paddle::optional<Tensor>& /*after*/, const std::string& key,
-                              int rank, const Strings& endpoints, const std::string& job_id,
-                              const std::vector<int>& host_of, float timeout,
-                              const std::string& fingerprint, const Strings& entries, int buckets,
-                              int accumulate_steps, const Strings& watched, int trained) {
-  pdc::Replica::Options options;
-  options.communicator.host_of = host_of;
-  options.communicator.terms = {fingerprint, entries};
-  options.communicator.connect = pdc::connect_gloo;
-  options.communicator.patience.timeout = pdc::Seconds(timeout);
-  options.buckets = buckets;
-  options.accumulate_steps = accumulate_steps;
-  options.watched = watched;
-  options.trained = trained;
-  return {owning_handle(
-      reporting([&] { return pdc::open_replica(key, {rank, endpoints, job_id}, options); }))};
+// The tensor owns the replica: it closes when the scope goes, or the startup program runs again.
+Tensor owning_handle(int64_t number) {
+  const std::shared_ptr<int64_t> value(new int64_t(number), [](int64_t* owned) {
+    pdc::close_replica(*owned);
+    delete owned;
+  });
+  return pdc::tensor_over(value.get(), {1}, phi::DataType::INT64, value);
 }
 
-void broadcast(Tensor& handle, std::vector<Tensor>& variables, int root) {
-  reporting(
-      [&] { pdc::find_replica(number_in(handle))->broadcast(core_tensors(variables), root); });
+// With a `paddle_ring`, Paddle's own ops move the data, and this gives them their communicator.
+Tensors comm_init(const paddle::optional<Tensor>& /*after*/, const std::string& key, int rank,
+                  const Strings& endpoints, const std::string& job_id,
+                  const std::vector<int>& host_of, int threads, float timeout,
+                  const std::string& fingerprint, const Strings& entries, int buckets,
+                  int accumulate_steps, bool sums, const Strings& watched, int trained,
+                  const std::string& paddle_ring, bool gets_variables) {
+  pdc::Membership membership{key, {rank, endpoints, job_id}, threads, {}, {}};
+  membership.communicator.host_of = host_of;
+  membership.communicator.terms = {fingerprint, entries};
+  membership.communicator.patience.timeout = pdc::Seconds(timeout);
+  membership.replica = {buckets, accumulate_steps, sums, watched, static_cast<size_t>(trained)};
+  return {owning_handle(reporting([&] {
+    membership.communicator.connect =
+        paddle_ring.empty()
+            ? pdc::connect_gloo
+            : pdc::connect_paddle_ring(paddle_ring, membership.job, pdc::Seconds(timeout));
+    const int64_t number = pdc::open_replica(membership);
+    pdc::find_replica(number)->attachment = pdc::GradientMemory(gets_variables);
+    return number;
+  }))};
 }
 
-void begin_step(Tensor& handle, std::vector<Tensor>& watched) {
+void broadcast(Tensor& handle, Tensors& variables, int root) {
+  with_replica(handle, [&](auto& replica) { replica.broadcast(core_tensors(variables), root); });
+}
+
+void average(Tensor& handle, Tensors& variables) {
+  with_replica(handle, [&](auto& replica) { replica.average(core_tensors(variables)); });
+}
+
+void begin_step(Tensor& handle, Tensors& watched) {
   reporting([&] {
     const auto replica = pdc::find_replica_for_step(number_in(handle));
     replica->begin_step(core_tensors(watched));
@@ -121,32 +88,102 @@ void begin_step(Tensor& handle, std::vector<Tensor>& watched) {
 }
 
 // Only the wait declares that it writes the gradients. Nothing reads them in between.
-void all_reduce_start(Tensor& handle, const std::vector<Tensor>& gradients, int bucket,
-                      bool keep_memory) {
-  reporting([&] {
-    const auto replica = pdc::find_replica(number_in(handle));
-    for (const Tensor& gradient : gradients) unshare(gradient);
-    replica->start(bucket, core_tensors(gradients));
-    if (keep_memory) gradient_memory(*replica).keep(gradients);
+void all_reduce_start(Tensor& handle, const Tensors& gradients, int bucket, bool keep_memory) {
+  with_replica(handle, [&](auto& replica) {
+    replica.start(bucket, core_tensors(gradient_memory(replica).lend(bucket, gradients)));
+    if (keep_memory) gradient_memory(replica).keep(gradients);
   });
 }
 
-void all_reduce_wait(Tensor& handle, std::vector<Tensor>& /*gradients*/, int bucket) {
-  reporting([&] { pdc::find_replica(number_in(handle))->wait(bucket); });
+void all_reduce_wait(Tensor& handle, Tensors& gradients, int bucket) {
+  with_replica(handle, [&](auto& replica) {
+    replica.wait(bucket);
+    gradient_memory(replica).take_back(bucket, gradients);
+  });
+}
+
+// `rows` alternates between ids and their gradients. The results have other names than these.
+void gather_rows(Tensor& handle, Tensors& rows, int table) {
+  with_replica(handle, [&](auto& replica) {
+    const std::vector<pdc::Tensor> all = replica.gather_rows(table, core_tensors(rows));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const int64_t width = i % 2 == 0 ? 1 : rows[i].shape().back();
+      const int64_t height = all[i].bytes / phi::SizeOf(rows[i].dtype()) / width;
+      pdc::become(rows[i],
+                  pdc::tensor_over(all[i].data, {height, width}, rows[i].dtype(), all[i].owner));
+    }
+  });
+}
+
+void gather_turns(Tensor& handle, const Tensors& gradients) {
+  with_replica(handle, [&](auto& replica) { replica.gather_turns(core_tensors(gradients)); });
+}
+
+void take_turn(Tensor& handle, Tensors& gradients, int turn) {
+  with_replica(handle, [&](auto& replica) {
+    for (const Tensor& each : gradients) pdc::become(each, gradient_memory(replica).unshared(each));
+    replica.take_turn(turn, core_tensors(gradients));
+  });
 }
 
 // Reads the parameters, so that it runs only if all their updates have.
-void end_step(Tensor& handle, const std::vector<Tensor>& /*watched*/) {
-  reporting([&] { pdc::find_replica(number_in(handle))->end_step(); });
+void end_step(Tensor& handle, const Tensors& /*watched*/) {
+  with_replica(handle, [](auto& replica) { replica.end_step(); });
 }
 
 // Holds back the readers of a tensor until our earlier ops have run.
 void fence(Tensor& /*handle*/, Tensor& /*held*/) {}
 
-std::vector<Tensor> update_is_due(const Tensor& handle) {
-  const bool due = reporting([&] { return pdc::find_replica(number_in(handle))->update_is_due(); });
-  return {paddle::from_blob(new bool(due), {1}, phi::DataType::BOOL, phi::DataLayout::NCHW,
-                            phi::CPUPlace(), [](void* data) { delete static_cast<bool*>(data); })};
+Tensors update_is_due(const Tensor& handle) {
+  const auto due = std::make_shared<bool>(
+      with_replica(handle, [](auto& replica) { return replica.update_is_due(); }));
+  return {pdc::tensor_over(due.get(), {1}, phi::DataType::BOOL, due)};
+}
+
+// LocalSGD's ops take the step counter, the parameters, their snapshots, their velocities if there
+// are any, and the constants, all in one list: Paddle prints each list of a program at every step.
+struct LocalOperands {
+  LocalOperands(const Tensors& all, int parameters, bool has_velocities)
+      : steps(*pdc::dense(all.at(0)).data<int64_t>()) {
+    const std::vector<pdc::Tensor> tensors = core_tensors(all);
+    auto next = tensors.begin() + 1;
+    const auto take = [&](size_t count) {
+      next += count;
+      return std::vector<pdc::Tensor>(next - count, next);
+    };
+    state = {take(parameters), take(parameters), take(has_velocities ? parameters : 0)};
+    constants = take(tensors.end() - next);
+  }
+
+  int64_t& steps;
+  pdc::LocalState state;
+  std::vector<pdc::Tensor> constants;
+};
+
+// Paddle's float attributes have only 32 bits.
+double parsed(const std::string& number) {
+  double value = 0;
+  std::from_chars(number.data(), number.data() + number.size(), value);
+  return value;
+}
+
+// Only end_local_step reads the snapshots that this writes, and the token orders the two.
+void begin_local_step(Tensor& handle, const Tensors& all, int parameters) {
+  reporting([&] {
+    const auto replica = pdc::find_replica_for_step(number_in(handle));
+    const LocalOperands operands(all, parameters, false);
+    replica->begin_local_step(operands.steps, operands.state);
+  });
+}
+
+void end_local_step(Tensor& handle, Tensors& all, int parameters, int k_steps, int begin_step,
+                    const std::string& outer_lr, const std::string& outer_momentum) {
+  with_replica(handle, [&](auto& replica) {
+    const pdc::OuterOptimizer outer{parsed(outer_lr), parsed(outer_momentum)};
+    LocalOperands operands(all, parameters, outer.momentum != 0);
+    replica.end_local_step(operands.steps, {k_steps, begin_step, outer}, operands.state,
+                           std::move(operands.constants));
+  });
 }
 
 // Shape and type inference for an op whose only output is one value.
@@ -165,49 +202,45 @@ std::vector<phi::DataType> of_type(const std::vector<phi::DataType>&,
 
 }  // namespace
 
+// An op on the handle and a list of tensors that it reads, or changes in place.
+#define PDC_READING_OP(name)                    \
+  PD_BUILD_OP(pdc_##name)                       \
+      .Inputs({"Handle", paddle::Vec("X")})     \
+      .Outputs({"HandleOut"})                   \
+      .SetInplaceMap({{"Handle", "HandleOut"}}) \
+      .SetKernelFn(PD_KERNEL(name))
+#define PDC_WRITING_OP(name)                                                            \
+  PD_BUILD_OP(pdc_##name)                                                               \
+      .Inputs({"Handle", paddle::Vec("X")})                                             \
+      .Outputs({"HandleOut", paddle::Vec("Out")})                                       \
+      .SetInplaceMap({{"Handle", "HandleOut"}, {paddle::Vec("X"), paddle::Vec("Out")}}) \
+      .SetKernelFn(PD_KERNEL(name))
+
+PDC_WRITING_OP(broadcast).Attrs({"root: int"});
+PDC_WRITING_OP(average);
+PDC_WRITING_OP(begin_step);
+PDC_READING_OP(all_reduce_start).Attrs({"bucket: int", "keep_memory: bool"});
+PDC_WRITING_OP(all_reduce_wait).Attrs({"bucket: int"});
+PDC_WRITING_OP(gather_rows).Attrs({"table: int"});
+PDC_READING_OP(gather_turns);
+PDC_WRITING_OP(take_turn).Attrs({"turn: int"});
+PDC_READING_OP(end_step);
+PDC_READING_OP(begin_local_step).Attrs({"parameters: int"});
+PDC_WRITING_OP(end_local_step)
+    .Attrs({"parameters: int", "k_steps: int", "begin_step: int", "outer_lr: std::string",
+            "outer_momentum: std::string"});
+
 PD_BUILD_OP(pdc_comm_init)
     .Inputs({paddle::Optional("After")})
     .Outputs({"Handle"})
     .Attrs({"key: std::string", "rank: int", "endpoints: std::vector<std::string>",
-            "job_id: std::string", "host_of: std::vector<int>", "timeout: float",
+            "job_id: std::string", "host_of: std::vector<int>", "threads: int", "timeout: float",
             "fingerprint: std::string", "entries: std::vector<std::string>", "buckets: int",
-            "accumulate_steps: int", "watched: std::vector<std::string>", "trained: int"})
+            "accumulate_steps: int", "sums: bool", "watched: std::vector<std::string>",
+            "trained: int", "paddle_ring: std::string", "gets_variables: bool"})
     .SetKernelFn(PD_KERNEL(comm_init))
     .SetInferShapeFn(one_value)
     .SetInferDtypeFn(of_type<phi::DataType::INT64>);
-
-PD_BUILD_OP(pdc_broadcast)
-    .Inputs({"Handle", paddle::Vec("X")})
-    .Outputs({"HandleOut", paddle::Vec("Out")})
-    .Attrs({"root: int"})
-    .SetInplaceMap({{"Handle", "HandleOut"}, {paddle::Vec("X"), paddle::Vec("Out")}})
-    .SetKernelFn(PD_KERNEL(broadcast));
-
-PD_BUILD_OP(pdc_begin_step)
-    .Inputs({"Handle", paddle::Vec("X")})
-    .Outputs({"HandleOut", paddle::Vec("Out")})
-    .SetInplaceMap({{"Handle", "HandleOut"}, {paddle::Vec("X"), paddle::Vec("Out")}})
-    .SetKernelFn(PD_KERNEL(begin_step));
-
-PD_BUILD_OP(pdc_all_reduce_start)
-    .Inputs({"Handle", paddle::Vec("X")})
-    .Outputs({"HandleOut"})
-    .Attrs({"bucket: int", "keep_memory: bool"})
-    .SetInplaceMap({{"Handle", "HandleOut"}})
-    .SetKernelFn(PD_KERNEL(all_reduce_start));
-
-PD_BUILD_OP(pdc_all_reduce_wait)
-    .Inputs({"Handle", paddle::Vec("X")})
-    .Outputs({"HandleOut", paddle::Vec("Out")})
-    .Attrs({"bucket: int"})
-    .SetInplaceMap({{"Handle", "HandleOut"}, {paddle::Vec("X"), paddle::Vec("Out")}})
-    .SetKernelFn(PD_KERNEL(all_reduce_wait));
-
-PD_BUILD_OP(pdc_end_step)
-    .Inputs({"Handle", paddle::Vec("X")})
-    .Outputs({"HandleOut"})
-    .SetInplaceMap({{"Handle", "HandleOut"}})
-    .SetKernelFn(PD_KERNEL(end_step));
 
 PD_BUILD_OP(pdc_fence)
     .Inputs({"Handle", "X"})

@@ -9,5 +9,8 @@ NB_MODULE(_core, module) {
       .value("STARTED", pdc::Stage::kStarted)
       .value("TRAINING", pdc::Stage::kTraining);
   module.def("stage_of", &pdc::stage_of);
+  module.def("expect_threads", &pdc::expect_threads);
+  module.def("ops_begun", &pdc::ops_begun);
+  module.def("fail_team", &pdc::fail_team);
   module.def("leave_jobs", &pdc::leave_jobs);
 }

@@ -6,41 +6,23 @@ import models
 import numpy as np
 import paddle
 from paddle import nn
-from training import Training, outcome, own_rank
+from training import Scenarios, Training, outcome, own_rank
 
 from paddle_collective.transpiler import GradAllReduce, broadcast_parameters
 
 WEIGHT = "linear_1.w_0"
 
 
-def all_of(backend, saved):
-    return {scenario.__name__: scenario(backend, saved) for scenario in SCENARIOS}
-
-
-SCENARIOS = []
-
-
-def scenario(function):
-    SCENARIOS.append(function)
-    return function
+all_of = Scenarios()
+scenario = all_of.add
 
 
 def started(backend, *model, **options):
     return Training(*model).transpile(backend=backend, **options).start()
 
 
-def load(training, path):
-    with paddle.static.scope_guard(training.scope):
-        paddle.static.load(training.main, path)
-
-
-def save(training, path):
-    with paddle.static.scope_guard(training.scope):
-        paddle.static.save(training.main, path)
-
-
 @scenario
-def startup_runs_at_any_time(backend, _):
+def startup_runs_at_any_time(backend, **_):
     training = Training("batch_norm", "adam")
     training.rank = own_rank()
     before = training.start().parameters()
@@ -57,21 +39,21 @@ def startup_runs_at_any_time(backend, _):
 
 
 @scenario
-def resumes(backend, _):
+def resumes(backend, **_):
     first = started(backend, "mlp", "adam", "float64").train(range(10))
     if first.rank == 0:
-        save(first, "halfway")
+        first.save("halfway")
     # Also the barrier after which the file is there.
     first.train(range(10, 20))
     second = Training("mlp", "adam", "float64", seed=5).transpile(backend=backend).start()
-    load(second, "halfway")
+    second.load("halfway")
     return first.parameters(), second.train(range(10, 20)).parameters()
 
 
 @scenario
 def loads_an_untranspiled_file(backend, saved):
     training = started(backend, "mlp", "adam", "float64")
-    load(training, saved)
+    training.load(saved)
     return training.train(range(10, 20)).parameters()
 
 
@@ -79,14 +61,14 @@ def loads_an_untranspiled_file(backend, saved):
 def one_rank_loads(backend, saved):
     training = started(backend, "mlp", "adam", "float64")
     if training.rank == 1:
-        load(training, saved)
+        training.load(saved)
     errors = [outcome(lambda: training.train([10])) for _ in range(2)]
     broadcast_parameters(training.plan, root=1, scope=training.scope)
     return errors, training.train(range(10, 20)).parameters()
 
 
 @scenario
-def one_value_changes_late(backend, _):
+def one_value_changes_late(backend, **_):
     training = started(backend).train(range(110))
     if training.rank == 1:
         weight = training.get(WEIGHT)
@@ -96,7 +78,7 @@ def one_value_changes_late(backend, _):
 
 
 @scenario
-def one_rank_steps_its_scheduler(backend, _):
+def one_rank_steps_its_scheduler(backend, **_):
     training = started(backend, "mlp", "everything")
     if training.rank == 0:
         training.main.lr_scheduler.step()
@@ -104,7 +86,7 @@ def one_rank_steps_its_scheduler(backend, _):
 
 
 @scenario
-def rounding_differs(backend, _):
+def rounding_differs(backend, **_):
     training = started(backend)
     for steps in (range(3), range(3, 7)):
         training.train(steps)
@@ -114,7 +96,7 @@ def rounding_differs(backend, _):
 
 
 @scenario
-def fetches_gradients(backend, _):
+def fetches_gradients(backend, **_):
     training = started(backend, "mlp", "global_clip", "float64", bucket_bytes=300)
     gradients = [gradient for _, gradient in training.minimized[1]]
     fetched = []
@@ -126,7 +108,7 @@ def fetches_gradients(backend, _):
 
 
 @scenario
-def gradient_shares_memory(backend, _):
+def gradient_shares_memory(backend, **_):
     training = Training(lambda: paddle.static.data("x", [-1, 8], "float32").mean(axis=0), None)
     with training.building():
         weight = models.weight_of([8], "float32")
@@ -140,7 +122,7 @@ def gradient_shares_memory(backend, _):
 
 
 @scenario
-def loads_the_programs_from_files(backend, _):
+def loads_the_programs_from_files(backend, **_):
     training = Training()
     for name in ("startup", "main"):
         path = f"{name}.{own_rank()}.json"
@@ -151,7 +133,7 @@ def loads_the_programs_from_files(backend, _):
 
 
 @scenario
-def catches_an_exception_among_the_updates(backend, _):
+def catches_an_exception_among_the_updates(backend, **_):
     training = Training(optimizer=None)
     with training.building():
         *first, (last, gradient) = paddle.static.append_backward(training.loss)
@@ -165,7 +147,7 @@ def catches_an_exception_among_the_updates(backend, _):
 
 
 @scenario
-def evaluates_on_rank_0(backend, _):
+def evaluates_on_rank_0(backend, **_):
     training = Training().transpile(backend=backend)
     evaluation = paddle.static.Program()
     with (
@@ -194,7 +176,7 @@ def with_metrics():
 
 
 @scenario
-def counts_locally(backend, _):
+def counts_locally(backend, **_):
     training = started(backend, with_metrics).train()
     return training.get("total"), training.parameters()
 
@@ -207,13 +189,13 @@ def with_own_table():
 
 
 @scenario
-def leaves_distributed_alone(backend, _):
+def leaves_distributed_alone(backend, **_):
     training = started(backend, with_own_table, "adam")
     return training.parameters(), training.train().parameters()
 
 
 @scenario
-def accumulating_runs_send_nothing(backend, _):
+def accumulating_runs_send_nothing(backend, **_):
     training = started(backend, "mlp", "adam", accumulate_steps=3)
     state = ("linear_0.w_0", "linear_0.w_0_moment1_0", "linear_0.w_0_beta1_pow_acc_0")
     before = {name: training.get(name) for name in state}
@@ -261,7 +243,7 @@ def train_gan(transpile):
 
 
 @scenario
-def trains_two_programs(backend, _):
+def trains_two_programs(backend, **_):
     return train_gan(GradAllReduce(backend=backend).transpile)[1]
 
 
@@ -276,17 +258,17 @@ def two_optimizers():
 
 
 @scenario
-def trains_two_optimizers_in_one_program(backend, _):
+def trains_two_optimizers_in_one_program(backend, **_):
     return started(backend, two_optimizers, None).train().parameters()
 
 
 @scenario
-def models_differ(backend, _):
+def models_differ(backend, **_):
     return outcome(lambda: started(backend, lambda: models.mlp(32 + own_rank())))
 
 
 @scenario
-def calls_differ(backend, _):
+def calls_differ(backend, **_):
     training = started(backend).train(range(2))
     if training.rank == 0:
         return outcome(lambda: training.train([2]))
@@ -294,7 +276,7 @@ def calls_differ(backend, _):
 
 
 @scenario
-def catches_an_exception(backend, _):
+def catches_an_exception(backend, **_):
     training = started(backend).train(range(2))
     batch = training.share(models.batch(2))
     if training.rank == 0:
@@ -306,7 +288,7 @@ def catches_an_exception(backend, _):
 
 
 @scenario
-def starts_again_after_an_exception(backend, _):
+def starts_again_after_an_exception(backend, **_):
     training = started(backend, timeout=20)
     batch = training.share(models.batch(0))
     message = None
@@ -316,7 +298,7 @@ def starts_again_after_an_exception(backend, _):
 
 
 @scenario
-def distributed_shares_a_gradient(backend, _):
+def distributed_shares_a_gradient(backend, **_):
     def model():
         shared, own = (models.weight_of([8, 8], "float32") for _ in range(2))
         own.is_distributed = True
@@ -328,7 +310,7 @@ def distributed_shares_a_gradient(backend, _):
 
 
 @scenario
-def saves_for_inference(backend, _):
+def saves_for_inference(backend, **_):
     seen = {}
 
     def model():

@@ -1,8 +1,8 @@
-from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from .edits import Edits
 from .graph import Graph
+from .writer import Writer
 
 Program = Any
 
@@ -16,14 +16,9 @@ class Adapter(Protocol):
     def initialised_by(self, startup: Program) -> set[str]:
         """The names of the variables that a startup program sets."""
 
-    def clone(self, program: Program) -> Program: ...
+    def new_program(self) -> Program: ...
 
-    def edit_startup(self, startup: Program, edits: Edits) -> None: ...
+    def writing(self, program: Program) -> AbstractContextManager[Writer]: ...
 
-    def edit_main(self, main: Program, edits: Edits) -> None:
-        """Change the program that was read, or a clone of it."""
-
-    def broadcast_program(
-        self, main: Program, handle: str, names: Sequence[str], root: int
-    ) -> Program:
-        """A program that broadcasts some variables of a transpiled one."""
+    def follow_scheduler(self, main: Program, scope: Any, place: Any) -> None:
+        """Prepare a run in a scope that is not the global one, if the rate has a scheduler."""

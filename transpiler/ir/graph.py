@@ -12,6 +12,14 @@ from typing import Any, NamedTuple
 
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
+# Ops that may differ between ranks on the same inputs. Besides these, any op with a seed.
+VARYING = frozenset(
+    """bernoulli binomial dirichlet dropout exponential feed gumbel_softmax load load_combine
+    multinomial poisson py_func randint random randperm read read_file rrelu seed
+    standard_gamma""".split()  # noqa: SIM905
+)
+COLLECTIVES = frozenset({"all_gather", "all_reduce", "broadcast"})
+
 
 class TensorType(NamedTuple):
     dtype: str
@@ -39,7 +47,7 @@ class Kind(enum.Enum):
     FEED = enum.auto()
     PARAMETER = enum.auto()
     STATE = enum.auto()  # lasts between steps, but is no parameter
-    HANDLE = enum.auto()  # ours
+    OURS = enum.auto()  # the handle, and state that we have added
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +58,7 @@ class Var:
     name: str = ""  # temporaries have none
     trainable: bool = False
     distributed: bool = False
+    sparse: bool = False  # holds only some rows of its type
     # The top-level ops that touch it, in order.
     writers: list["Op"] = field(default_factory=list)
     readers: list["Op"] = field(default_factory=list)
@@ -61,7 +70,7 @@ class Var:
 
 @dataclass(slots=True, eq=False)
 class Op:
-    type: str  # Paddle's name, with no dialect and no underscore for "in place"
+    type: str  # Paddle's name in PIR, with no dialect and no underscore for "in place"
     index: int  # in `Graph.ops`; an op inside control flow has that of the op around it
     address: Any
     # Control flow lists here all that the ops inside it read and write outside it.
@@ -71,10 +80,14 @@ class Op:
     condition: Var | None = None  # of an `if`
     # An optimizer's op: each parameter with the gradient that it is given.
     updates: tuple[tuple[Var, Var], ...] = ()
+    masters: tuple[Var, ...] = ()  # the float32 copies that it keeps of half-precision ones
     # BatchNorm's running mean and variance.
     statistics: tuple[Var, ...] = ()
     # May differ between ranks that give it the same inputs: random numbers, readers, Python code.
     varies: bool = False
+    backward: bool = False  # part of the backward pass
+    looks_up_rows: bool = False  # an embedding's gradient op, with a sparse result
+    on_our_ring: bool = False  # one of Paddle's collectives, over all ranks
 
     def walk(self) -> Iterator["Op"]:
         yield self
@@ -90,3 +103,11 @@ class Graph:
     type_of: Callable[[Var], TensorType | None]
     # The variable behind one of Paddle's own objects, or None if it is not in this program.
     find: Callable[[Any], Var | None]
+
+    def link(self) -> None:
+        """Tell each variable which ops touch it."""
+        for op in self.ops:
+            for var in op.inputs:
+                var.readers.append(op)
+            for var in op.outputs:
+                var.writers.append(op)

@@ -1,28 +1,38 @@
 """The steps that all rewriters share: analyse, plan, rewrite, verify."""
 
 import gc
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
 from ...ops import settings
 from ...ops.cluster import Cluster, whole_number
-from ...ops.loader import load_ops
 from ..analysis import Role, TrainingGraph, analyse
 from ..buckets import Bucket
-from ..comm_init import startup_edits, watched_variables
+from ..decisions import BucketPlan, Decisions, Exchange, Options, VariablePlan
 from ..editor import Editor
 from ..errors import TranspileError, checking_arguments
 from ..ir import Program, adapter_for
-from ..ir.edits import OpType
-from ..ir.graph import Graph
-from ..plan import BucketPlan, Decisions, Plan, VariablePlan
+from ..ir.graph import Graph, TensorType
+from ..lowering import lowering_for
+from ..plan import Plan
 from ..runtime.at_exit import prepare_for_exit
 from ..verifier import verify
 
 MAX_COUNT = 2**31 - 1
+
+_numbers = itertools.count(1)
+
+
+class Choices(NamedTuple):
+    """A rewriter's part of the plan."""
+
+    exchange: Exchange
+    options: Options  # all ranks must agree on these
+    buckets: list[Bucket]
 
 
 @contextmanager
@@ -79,20 +89,25 @@ class Collective:
         """
         self._refuse_paddle_hooks()
         with checking_arguments():
-            cluster = Cluster.describe(rank, endpoints, current_endpoint)
-            groups = settings.memory_groups(self.backend, cluster)
+            cluster = self._describe_cluster(rank, endpoints, current_endpoint)
+            library = settings.paddle_library(self.backend)
+            groups = settings.memory_groups("gloo" if library else self.backend, cluster)
         startup = (
             paddle.static.default_startup_program() if startup_program is None else startup_program
         )
         main = paddle.static.default_main_program() if main_program is None else main_program
-        adapter_for(startup, "startup_program")
         ir = adapter_for(main, "main_program")
+        if type(adapter_for(startup, "startup_program")) is not type(ir):
+            raise TranspileError(
+                "one of the two programs is a legacy program and the other a PIR one. Pass the "
+                "startup program that the main one was built with."
+            )
 
         graph = ir.read(main)
         _refuse_second_time(main, graph)
-        training = analyse(graph, params_grads)
-        buckets, options = self._plan(training, groups)
-        decisions = self._decide(training, groups, buckets, options)
+        training = self._analyse(graph, params_grads)
+        choices = self._plan(training, groups)
+        decisions = self._decide(training, groups, library, choices)
         initialised = ir.initialised_by(startup)
         if startup_program is None and initialised.isdisjoint(decisions.with_role(Role.TRAINED)):
             raise TranspileError(
@@ -100,41 +115,51 @@ class Collective:
                 "Pass the one that you will run as startup_program."
             )
 
-        originals = ir.clone(startup), ir.clone(main)
-        handle = None
-        if cluster.size > 1 or self._rewrites_one_rank():
-            edits = startup_edits(decisions, cluster, self.timeout, initialised)
-            editor = Editor(training, edits, watched_variables(decisions))
-            editor.begin_step()
-            self._rewrite(editor, buckets)
-            editor.end_step()
-            load_ops()
-            trial = ir.clone(main)
-            ir.edit_main(trial, edits)
-            verify(ir.read(trial), decisions.local)
-            ir.edit_main(main, edits)
-            ir.edit_startup(startup, edits)
-            handle = edits.handle
+        originals = startup.clone(), main.clone()
+        key = None
+        if decisions.replicas > 1 or self._rewrites_one_replica():
+            key = f"paddle_collective.plan_{next(_numbers)}"
+
+            def rewrite(program: Program) -> dict[str, TensorType]:
+                with ir.writing(program) as writer:
+                    lowering = lowering_for(writer, decisions, cluster, key)
+                    self._rewrite(Editor(training, decisions, lowering), choices.buckets)
+                return lowering.state
+
+            trial = main.clone()
+            state = rewrite(trial)
+            verify(ir.read(trial), decisions.local, decisions.meeting)
+            with ir.writing(startup) as writer, checking_arguments():
+                names = [name for name in decisions.broadcast if name in initialised]
+                lowering_for(writer, decisions, cluster, key).join(self.timeout, names)
+                for name, type_ in state.items():
+                    writer.create(name, type_)
+            rewrite(main)
 
         startup._origin_program, main._origin_program = originals
         self.startup_program, self.main_program, self.wait_port = startup, main, wait_port
         self.rank, self.nranks, self.endpoints = cluster.rank, cluster.size, list(cluster.endpoints)
         self.current_endpoint = cluster.endpoints[cluster.rank]
         self.other_endpoints = [each for each in self.endpoints if each != self.current_endpoint]
-        plan = Plan(cluster.rank, startup, main, decisions, handle)
+        plan = Plan(cluster.rank, startup, main, decisions, cluster, key)
         prepare_for_exit(plan)
         return plan
 
-    def _plan(
-        self, training: TrainingGraph, memory_groups: tuple[int, ...]
-    ) -> tuple[list[Bucket], dict[str, int]]:
-        """Choose the buckets, and state the options on which all ranks must agree."""
+    def _describe_cluster(
+        self, rank: int | str | None, endpoints: str | Iterable[str] | None, current: str | None
+    ) -> Cluster:
+        return Cluster.describe(rank, endpoints, current)
+
+    def _analyse(self, graph: Graph, params_grads: Any) -> TrainingGraph:
+        return analyse(graph, params_grads)
+
+    def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
         raise TranspileError("Collective is only a base class. Use GradAllReduce.")
 
     def _rewrite(self, editor: Editor, buckets: list[Bucket]) -> None:
         raise NotImplementedError
 
-    def _rewrites_one_rank(self) -> bool:
+    def _rewrites_one_replica(self) -> bool:
         """Whether there is anything to do in a job with no peers."""
         return False
 
@@ -149,8 +174,8 @@ class Collective:
         self,
         training: TrainingGraph,
         memory_groups: tuple[int, ...],
-        buckets: list[Bucket],
-        options: dict[str, int],
+        library: str | None,
+        choices: Choices,
     ) -> Decisions:
         variables = tuple(
             VariablePlan(var.name, type_, role)
@@ -163,14 +188,36 @@ class Collective:
                 bucket.gradients[0].type.dtype,
                 bucket.nbytes,
             )
-            for bucket in buckets
+            for bucket in choices.buckets
         )
-        options = {"nrings": self.nrings, **options}
-        return Decisions(type(self).__name__, options, memory_groups, variables, bucket_plans)
+        decisions = Decisions(
+            type(self).__name__,
+            choices.exchange,
+            {"nrings": self.nrings, **choices.options},
+            memory_groups,
+            library,
+            variables,
+            bucket_plans,
+            tuple(each.parameter.name for each in training.gradients if each.var.sparse),
+        )
+        if library and (decisions.threads > 1):
+            raise TranspileError(
+                f"Paddle's own collective ops cannot serve {decisions.threads} threads in one "
+                "process. Pass threads=1, and start a rank for each device with fleetrun."
+            )
+        return decisions
+
+
+def refuse_compression(compression: object) -> None:
+    if compression is not None:
+        raise TranspileError(f"compression={compression!r} is not available yet. Leave it out.")
 
 
 def _refuse_second_time(main: Program, graph: Graph) -> None:
-    if hasattr(main, "_origin_program") or any(op.type == OpType.BEGIN_STEP for op in graph.ops):
+    ops = (each for op in graph.ops for each in op.walk())
+    if hasattr(main, "_origin_program") or any(
+        op.on_our_ring or op.type.startswith("pdc_") for op in ops
+    ):
         raise TranspileError(
             "the main program has already been transpiled. Call transpile() once for each program."
         )

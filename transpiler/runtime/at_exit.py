@@ -37,12 +37,13 @@ def _warn(pid: int) -> None:
 def _doubts() -> Iterator[str]:
     planned = {variable.name for plan in _plans for variable in plan._decisions.variables}
     for plan in _plans:
-        if plan._handle is None or plan.size == 1:
+        if plan._key is None or plan._decisions.replicas == 1:
             continue
-        stage = stage_of(plan._handle)
+        stage = stage_of(plan._key)
         if stage is Stage.NOT_STARTED and not under_launcher():
             continue  # transpiled only to be looked at
-        if stage is not Stage.TRAINING:
+        # Steps of Paddle's own ops cannot be seen.
+        if stage is not Stage.TRAINING and not plan._decisions.library:
             yield (
                 "the transpiled program never ran a step. If this script trained a clone() made "
                 "before transpile(), each rank trained alone. Train plan.main_program, or make "
@@ -50,7 +51,7 @@ def _doubts() -> Iterator[str]:
             )
         # Every optimizer leaves its rate in the startup program.
         startup = plan.startup_program
-        unplanned = adapter_for(startup, "startup_program").initialised_by(startup) - planned
+        unplanned = adapter_for(startup).initialised_by(startup) - planned
         if rates := sorted(name for name in unplanned if "learning_rate" in name):
             yield (
                 f"the optimizer with the rate `{rates[0]}` is in no transpiled program. If this "

@@ -27,6 +27,8 @@ class Buffer {
 
   size_t bytes() const { return offsets_.back(); }
 
+  bool is_cut_like(const Buffer& other) const { return offsets_ == other.offsets_; }
+
   // Calls visit(data, position within the range, bytes) for each stretch that the range touches.
   template <typename Visit>
   void for_each(Range range, Visit visit) const {

@@ -80,8 +80,9 @@ void Hierarchy::run(const Call& call, const Buffer& buffer) {
 
 void Hierarchy::run_slice(const Call& call, const Buffer& buffer) {
   // The mean is taken in two parts, so that a host's sum cannot overflow a half float.
-  Merge inside{call.dtype, 1.0 / largest_host_};
+  Merge inside{call.dtype, call.share_of(largest_host_)};
   Merge across{call.dtype, static_cast<double>(largest_host_) / host_of_.size()};
+  if (call.kind == Call::Kind::kSum) across.scale = 1;
   if (call.root >= 0) {
     const std::vector<int>& ranks = hosts_[host_];
     across.root = host_of_[call.root];

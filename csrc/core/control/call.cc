@@ -25,8 +25,9 @@ uint64_t Call::hash() const {
 }
 
 std::string Call::label() const {
-  constexpr const char* kNames[] = {"the startup program", "all_reduce", "broadcast",
-                                    "the drift check"};
+  constexpr const char* kNames[] = {"the startup program", "all_reduce",       "broadcast",
+                                    "the drift check",     "all_reduce (sum)", "all_gather",
+                                    "LocalSGD's meeting",  "synchronize()"};
   std::string label = kNames[static_cast<int>(kind)];
   if (kind == Kind::kBroadcast) label += text(" from rank ", root);
   if (bucket >= 0) label += text(" of bucket ", bucket);
@@ -38,11 +39,12 @@ std::string Call::describe() const {
   return text(label(), " (", count, " x ", name_of(dtype), ")");
 }
 
-void require_same_call(int rank, const Call& call, int peer, const Call& peer_call) {
+void require_same_call(int rank, const Call& call, int peer, const Call& peer_call,
+                       const char* noun) {
   if (call == peer_call) return;
-  throw CommunicationError(text("rank ", rank, " is in ", call.describe(), ", but rank ", peer,
-                                " is in ", peer_call.describe(),
-                                ". Every rank must make the same calls in the same order."));
+  throw CommunicationError(text(noun, " ", rank, " is in ", call.describe(), ", but ", noun, " ",
+                                peer, " is in ", peer_call.describe(), ". Every ", noun,
+                                " must make the same calls in the same order."));
 }
 
 }  // namespace pdc

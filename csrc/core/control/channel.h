@@ -29,6 +29,8 @@ class Channel {
 
   const Job& job() const { return control_->job(); }
 
+  Seconds timeout() const { return patience_.timeout; }
+
   // Counts one more collective as started by this rank, and returns its number.
   uint64_t start();
   // Between these two calls, check() speaks of this collective.

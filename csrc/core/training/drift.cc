@@ -27,26 +27,25 @@ double rounding_allowance(DType dtype) {
 }
 
 template <typename T>
-void take_from_rank_0(Communicator& communicator, Call call, T* values, size_t count) {
+void take_from_first(Seat& seat, Call call, T* values, size_t count) {
   call.root = 0;
-  communicator.run(call, Buffer(values, count * sizeof(T)));
+  seat.run(call, Buffer(values, count * sizeof(T)));
 }
 
-// Leaves a flag above zero on all ranks if any rank had set it.
-void share_flags(Communicator& communicator, Call call, std::vector<float>& flags) {
+// Leaves a flag above zero on all replicas if any had set it.
+void share_flags(Seat& seat, Call call, std::vector<float>& flags) {
   call.dtype = DType::kFloat32;
-  communicator.run(call, Buffer(flags.data(), flags.size() * sizeof(float)));
+  seat.run(call, Buffer(flags.data(), flags.size() * sizeof(float)));
 }
 
-// Whether this rank's values are further from rank 0's than `allowance` times the largest.
-bool differs_from_rank_0(Communicator& communicator, const Call& call, const Tensor& tensor,
-                         double allowance) {
+// Whether this replica's values are further from the first's than `allowance` times the largest.
+bool differs_from_first(Seat& seat, const Call& call, const Tensor& tensor, double allowance) {
   double largest = 0, difference = 0;
   std::vector<char> reference;
   for (size_t offset = 0; offset < tensor.bytes; offset += kCompareBytes) {
     const char* own = tensor.data + offset;
     reference.assign(own, own + std::min(kCompareBytes, tensor.bytes - offset));
-    take_from_rank_0(communicator, call, reference.data(), reference.size());
+    take_from_first(seat, call, reference.data(), reference.size());
     if (allowance == 0) {
       if (std::memcmp(own, reference.data(), reference.size()) != 0) difference = INFINITY;
       continue;
@@ -68,55 +67,55 @@ bool differs_from_rank_0(Communicator& communicator, const Call& call, const Ten
 
 }  // namespace
 
-void DriftCheck::before_step(Communicator& communicator, uint64_t step,
-                             const std::vector<Tensor>& variables) {
-  const uint64_t next = steps_ + 1;
-  if (next < kInterval ? (next & (next - 1)) == 0 : next % kInterval == 0) {
-    Call call;
-    call.kind = Call::Kind::kDriftCheck;
-    call.step = step;
-    compare(communicator, call, variables);
-  }
-  steps_ = next;
+void DriftCheck::count_step() {
+  ++steps_;
+  is_due_ |= steps_ < kInterval ? (steps_ & (steps_ - 1)) == 0 : steps_ % kInterval == 0;
 }
 
-void DriftCheck::compare(Communicator& communicator, Call call,
-                         const std::vector<Tensor>& variables) {
+void DriftCheck::compare_if_due(Seat& seat, uint64_t step, const std::vector<Tensor>& variables) {
+  if (!is_due_ || seat.replicas() == 1) return;
+  Call call;
+  call.kind = Call::Kind::kDriftCheck;
+  call.step = step;
+  compare(seat, call, variables);
+  is_due_ = false;
+  were_equal_ = true;
+}
+
+void DriftCheck::compare(Seat& seat, Call call, const std::vector<Tensor>& variables) {
   std::vector<uint64_t> own;
   for (const Tensor& tensor : variables) {
     own.push_back(std::hash<std::string_view>()({tensor.data, tensor.bytes}));
   }
   std::vector<uint64_t> first = own;
-  take_from_rank_0(communicator, call, first.data(), first.size());
+  take_from_first(seat, call, first.data(), first.size());
   std::vector<float> suspect(own.size());
   for (size_t i = 0; i < own.size(); ++i) suspect[i] = own[i] != first[i];
-  share_flags(communicator, call, suspect);
+  share_flags(seat, call, suspect);
 
-  const Job& job = communicator.channel().job();
   std::vector<size_t> to_mend;
   for (size_t turn = 0; turn < variables.size(); ++turn) {
     // Constants first: if the learning rate differs, it is why the parameters do.
     const size_t i = (trained_ + turn) % variables.size();
     if (suspect[i] == 0) continue;
     const Tensor& tensor = variables[i];
-    const bool was_updated = i < trained_ && steps_ > 0 && tensor.dtype != DType::kByte;
-    std::vector<float> apart(job.size());
-    apart[job.rank] = differs_from_rank_0(communicator, call, tensor,
-                                          was_updated ? rounding_allowance(tensor.dtype) : 0);
-    share_flags(communicator, call, apart);
+    const bool was_updated = i < trained_ && were_equal_ && tensor.dtype != DType::kByte;
+    std::vector<float> apart(seat.replicas());
+    apart[seat.replica()] =
+        differs_from_first(seat, call, tensor, was_updated ? rounding_allowance(tensor.dtype) : 0);
+    share_flags(seat, call, apart);
     const auto odd = std::find_if(apart.begin(), apart.end(), [](float flag) { return flag > 0; });
     if (odd != apart.end()) {
       throw CommunicationError(text(
           "the replicas have drifted apart: before step ", call.step, ", `", names_.at(i),
-          "` differs between rank 0 and rank ", odd - apart.begin(),
+          "` differs between ", seat.name(0), " and ", seat.name(odd - apart.begin()),
           ". After one rank has loaded or set weights, call broadcast_parameters(plan) on every "
           "rank. Step a learning-rate scheduler on every rank alike."));
     }
     if (was_updated) to_mend.push_back(i);
   }
 
-  for (size_t i : to_mend)
-    take_from_rank_0(communicator, call, variables[i].data, variables[i].bytes);
+  for (size_t i : to_mend) take_from_first(seat, call, variables[i].data, variables[i].bytes);
   if (!to_mend.empty() && !std::exchange(warned_, true)) {
     log(text(
         "`", names_.at(to_mend[0]), "` differed between ranks by rounding alone, as it can on ",

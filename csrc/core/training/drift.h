@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/collectives/communicator.h"
+#include "core/collectives/team.h"
 #include "core/training/tensor.h"
 
 namespace pdc {
@@ -15,19 +15,25 @@ class DriftCheck {
   DriftCheck(std::vector<std::string> names, size_t trained)
       : names_(std::move(names)), trained_(trained) {}
 
-  // Compares checksums before steps 1, 2, 4 ... 64 and every 100th, counted from the last
-  // restart(). Throws on all ranks if they differ, and then compares again at the next step.
-  // A difference that rounding in the optimizer explains is mended from rank 0 instead.
-  void before_step(Communicator& communicator, uint64_t step, const std::vector<Tensor>& variables);
+  // A comparison falls due with steps 1, 2, 4 ... 64 and every 100th since the last restart().
+  void count_step();
+  // Compares checksums. Throws on all replicas if they differ, and then stays due.
+  // A difference that rounding in the optimizer explains is mended from the first replica instead.
+  void compare_if_due(Seat& seat, uint64_t step, const std::vector<Tensor>& variables);
   // The variables have just been set anew.
-  void restart() { steps_ = 0; }
+  void restart() {
+    steps_ = 0;
+    were_equal_ = false;
+  }
 
  private:
-  void compare(Communicator& communicator, Call call, const std::vector<Tensor>& variables);
+  void compare(Seat& seat, Call call, const std::vector<Tensor>& variables);
 
   const std::vector<std::string> names_;
   const size_t trained_;
   uint64_t steps_ = 0;
+  bool is_due_ = false;
+  bool were_equal_ = false;
   bool warned_ = false;
 };
 

@@ -11,17 +11,22 @@ namespace pdc {
 namespace {
 
 struct Process {
+  struct Plan {
+    Stage stage = Stage::kNotStarted;
+    std::weak_ptr<Team> team;  // the newest
+    int free_seats = 0;
+    std::map<int, uint64_t> ops_begun;  // by thread
+  };
   struct Entry {
     std::shared_ptr<Replica> replica;
-    std::string key;
-    Stage* stage;
+    Plan* plan;
   };
 
   const pid_t pid = getpid();
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Control>> controls;  // by endpoint
   std::map<int64_t, Entry> replicas;
-  std::map<std::string, Stage> stages;
+  std::map<std::string, Plan> plans;  // by key
   int64_t last_handle = 0;
 
   // A forked child has a copy of all this, but none of the threads or sockets.
@@ -61,7 +66,7 @@ std::shared_ptr<Control> control_for(const Job& job) {
 void report_abandoned_steps(const std::string& key) {
   std::lock_guard lock(process().mutex);
   for (const auto& [handle, entry] : process().replicas) {
-    if (entry.key == key) entry.replica->report_abandoned_step();
+    if (entry.plan == &process().plans[key]) entry.replica->report_abandoned_step();
   }
 }
 
@@ -74,19 +79,43 @@ std::shared_ptr<Replica> find(int64_t handle, Stage reached) {
         "the startup program has not run in this scope since transpile(). Run it on every rank, "
         "after transpile() and before loading weights or training.");
   }
-  *found->second.stage = std::max(*found->second.stage, reached);
-  return found->second.replica;
+  const auto& [replica, plan] = found->second;
+  plan->stage = std::max(plan->stage, reached);
+  ++plan->ops_begun[replica->seat().thread()];
+  return replica;
+}
+
+Seat take_seat(const Membership& membership) {
+  std::unique_lock lock(process().mutex);
+  Process::Plan& plan = process().plans[membership.key];
+  if (membership.threads == 1) plan.free_seats = 1;
+  if (plan.free_seats == 0) {
+    throw CommunicationError(
+        text("this program was transpiled for ", membership.threads,
+             " threads, so one Executor "
+             "cannot run it. Use `with Replicas(plan) as replicas:` and replicas.run(), or pass "
+             "threads=1."));
+  }
+  const int thread = membership.threads - plan.free_seats--;
+  if (thread > 0) return {std::shared_ptr<Team>(plan.team), thread};
+  lock.unlock();
+  report_abandoned_steps(membership.key);
+  const auto team = std::make_shared<Team>(control_for(membership.job), membership.communicator,
+                                           membership.threads);
+  lock.lock();
+  plan.team = team;
+  return {team, thread};
 }
 
 }  // namespace
 
-int64_t open_replica(const std::string& key, const Job& job, const Replica::Options& options) {
+int64_t open_replica(const Membership& membership) {
   refuse_in_forked_child();
-  report_abandoned_steps(key);
-  auto replica = std::make_shared<Replica>(control_for(job), options);
+  auto replica = std::make_shared<Replica>(take_seat(membership), membership.replica);
   std::lock_guard lock(process().mutex);
-  Stage& stage = process().stages.emplace(key, Stage::kStarted).first->second;
-  process().replicas[++process().last_handle] = {std::move(replica), key, &stage};
+  Process::Plan& plan = process().plans[membership.key];
+  plan.stage = std::max(plan.stage, Stage::kStarted);
+  process().replicas[++process().last_handle] = {std::move(replica), &plan};
   return process().last_handle;
 }
 
@@ -111,8 +140,24 @@ void leave_jobs() {
 
 Stage stage_of(const std::string& key) {
   std::lock_guard lock(process().mutex);
-  const auto found = process().stages.find(key);
-  return found == process().stages.end() ? Stage::kNotStarted : found->second;
+  return process().plans[key].stage;
+}
+
+void expect_threads(const std::string& key, int threads) {
+  std::lock_guard lock(process().mutex);
+  process().plans[key].free_seats = threads;
+}
+
+uint64_t ops_begun(const std::string& key, int thread) {
+  std::lock_guard lock(process().mutex);
+  return process().plans[key].ops_begun[thread];
+}
+
+void fail_team(const std::string& key, const std::string& reason) {
+  std::unique_lock lock(process().mutex);
+  const auto team = process().plans[key].team.lock();
+  lock.unlock();
+  if (team) team->channel().record_failure(reason);
 }
 
 }  // namespace pdc

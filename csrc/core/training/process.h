@@ -11,14 +11,30 @@ namespace pdc {
 // How far a plan has come in this process.
 enum class Stage { kNotStarted, kStarted, kTraining };
 
-// Joins the job. Returns a handle, above zero. `key` names the plan within this process.
-int64_t open_replica(const std::string& key, const Job& job, const Replica::Options& options);
+struct Membership {
+  std::string key;  // names the plan within this process
+  Job job;
+  int threads = 1;
+  Communicator::Options communicator;
+  Replica::Options replica;
+};
+
+// Joins the job. Returns a handle, above zero.
+int64_t open_replica(const Membership& membership);
 void close_replica(int64_t handle);
 // Throws an error that says what to do, unless the handle is an open one.
 std::shared_ptr<Replica> find_replica(int64_t handle);
 // Like find_replica(), and notes that the plan has reached its first step.
 std::shared_ptr<Replica> find_replica_for_step(int64_t handle);
 Stage stage_of(const std::string& key);
+
+// For a plan with several threads. The next `threads` replicas that open form a new team.
+void expect_threads(const std::string& key, int threads);
+// How many ops a thread of the plan's newest team has begun.
+uint64_t ops_begun(const std::string& key, int thread);
+// Ends the waits of that team's threads, and fails it on all ranks.
+void fail_team(const std::string& key, const std::string& reason);
+
 // Tells the peers that this process is exiting, and has not died. exit() calls it.
 void leave_jobs();
 

@@ -1,39 +1,62 @@
 #pragma once
 
 #include <any>
-#include <memory>
+#include <atomic>
 #include <string>
 #include <vector>
 
-#include "core/collectives/communicator.h"
+#include "core/collectives/team.h"
 #include "core/training/accumulator.h"
 #include "core/training/drift.h"
+#include "core/training/gather.h"
+#include "core/training/meeting.h"
 
 namespace pdc {
 
-// What the ops of one transpiled program share in one scope. Each op is one method. A step is
-// begin_step(), a start() and a wait() for each bucket, and end_step(), kept in order by a token.
+// What the ops of one transpiled program share in one scope. Each op is one method, and a token
+// keeps them in order.
 class Replica {
  public:
   struct Options {
-    Communicator::Options communicator;
     int buckets = 0;
     int accumulate_steps = 1;
-    std::vector<std::string> watched;  // the variables that begin_step() is given
+    bool sums = false;                 // gradients are added up, not averaged
+    std::vector<std::string> watched;  // the variables that the drift check is given
     size_t trained = 0;                // how many of those, from the first, the optimizer writes
   };
+  // When and how the replicas of LocalSGD meet.
+  struct Schedule {
+    int64_t k_steps;
+    int64_t begin_step;
+    OuterOptimizer outer;
+  };
 
-  Replica(std::shared_ptr<Control> control, const Options& options);
+  Replica(Seat seat, const Options& options);
 
-  void broadcast(const std::vector<Tensor>& variables, int root);
+  Seat& seat() { return seat_; }
+
+  // Between steps.
+  void broadcast(const std::vector<Tensor>& variables, int root_rank);
+  void average(const std::vector<Tensor>& variables);
+  // If the last step never ended, fails the communicator on all ranks.
+  void report_abandoned_step();
+
+  // A step that shares gradients.
   void begin_step(const std::vector<Tensor>& watched);
   void start(int bucket, std::vector<Tensor> gradients);
   void wait(int bucket);
-  void end_step() { step_is_open_ = false; }
-  // Between steps: if the last one never ended, fails the communicator on all ranks.
-  void report_abandoned_step();
+  // The rows of all replicas, or in a run that only accumulates the given ones.
+  std::vector<Tensor> gather_rows(int table, const std::vector<Tensor>& rows);
+  void gather_turns(const std::vector<Tensor>& gradients);
+  void take_turn(int turn, const std::vector<Tensor>& gradients) { turns_.take(turn, gradients); }
   // Whether this step averages and updates, or only accumulates.
   bool update_is_due() const { return step_ % accumulate_steps_ == 0; }
+  void end_step() { step_is_open_ = false; }
+
+  // A step of LocalSGD. `steps` is the program's count of those that have ended.
+  void begin_local_step(int64_t steps, const LocalState& state);
+  void end_local_step(int64_t& steps, const Schedule& schedule, const LocalState& state,
+                      std::vector<Tensor> constants);
 
   // For the ops' own use. It lives as long as the replica.
   std::any attachment;
@@ -41,17 +64,24 @@ class Replica {
  private:
   struct Bucket {
     Accumulator accumulator;
-    Communicator::Ticket ticket = 0;
+    Team::Ticket ticket = 0;
   };
 
+  void open_step();
+  void fail_for_abandoned_step();
   void require_no_open_step();
+  Call call_in_step(Call::Kind kind, int bucket = -1) const;
 
-  Communicator communicator_;
+  Seat seat_;
   DriftCheck drift_;
   const int accumulate_steps_;
+  const Call::Kind reduction_;
   std::vector<Bucket> buckets_;
-  uint64_t step_ = 0;
-  bool step_is_open_ = false;
+  std::map<int, SparseRows> tables_;
+  GradientTurns turns_;
+  // Atomic, to notice a script that lets several threads into one scope.
+  std::atomic<uint64_t> step_{0};
+  std::atomic<bool> step_is_open_{false};
 };
 
 }  // namespace pdc

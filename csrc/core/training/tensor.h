@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -18,10 +19,22 @@ struct Tensor {
   size_t count() const { return bytes / size_of(dtype); }
 };
 
+// A tensor with memory of its own, not yet filled.
+inline Tensor new_tensor(size_t bytes, DType dtype) {
+  const std::shared_ptr<char[]> memory(new char[bytes]);
+  return {memory.get(), bytes, dtype, memory};
+}
+
 inline Buffer buffer_over(const std::vector<Tensor>& tensors) {
   Buffer buffer;
   for (const Tensor& tensor : tensors) buffer.append(tensor.data, tensor.bytes);
   return buffer;
+}
+
+inline std::map<DType, Buffer> buffers_by_dtype(const std::vector<Tensor>& tensors) {
+  std::map<DType, Buffer> buffers;
+  for (const Tensor& tensor : tensors) buffers[tensor.dtype].append(tensor.data, tensor.bytes);
+  return buffers;
 }
 
 }  // namespace pdc

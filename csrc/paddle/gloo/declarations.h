@@ -41,6 +41,7 @@ class Context {
  public:
   std::unique_ptr<transport::UnboundBuffer> createUnboundBuffer(void* data, size_t bytes);
   void closeConnections();
+  void setTimeout(std::chrono::milliseconds timeout);
 };
 
 namespace rendezvous {

@@ -1,10 +1,14 @@
 """The adapter for PIR, Paddle's default IR since 3.0."""
 
-from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import paddle
 
 from ..adapter import Program
-from ..edits import Edits
 from ..graph import Graph
+from ..writer import Writer
 from . import reader, writer
 
 
@@ -15,16 +19,16 @@ class PirAdapter:
     def initialised_by(self, startup: Program) -> set[str]:
         return set(reader.initialisers(startup.global_block().ops))
 
-    def clone(self, program: Program) -> Program:
-        return program.clone()
+    def new_program(self) -> Program:
+        return paddle.pir.Program()
 
-    def edit_startup(self, startup: Program, edits: Edits) -> None:
-        writer.edit_startup(startup, edits)
+    def writing(self, program: Program) -> AbstractContextManager[Writer]:
+        return writer.writing(program)
 
-    def edit_main(self, main: Program, edits: Edits) -> None:
-        writer.edit_main(main, edits)
-
-    def broadcast_program(
-        self, main: Program, handle: str, names: Sequence[str], root: int
-    ) -> Program:
-        return writer.broadcast_program(main, handle, names, root)
+    def follow_scheduler(self, main: Program, scope: Any, place: Any) -> None:
+        if not hasattr(main, "lr_scheduler"):
+            return
+        # The executor writes the rate to the global scope, and raises if it is not there.
+        paddle.static.global_scope().var(main.lr_name).get_tensor()
+        rate = scope.find_var(main.lr_name).get_tensor()
+        rate.set(np.full_like(np.array(rate), main.lr_scheduler()), place)

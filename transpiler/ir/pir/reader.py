@@ -12,17 +12,12 @@ import paddle
 from paddle.base.libpaddle import pir
 
 from ..adapter import Program
-from ..graph import Graph, Kind, Op, TensorType, Var
+from ..graph import COLLECTIVES, VARYING, Graph, Kind, Op, TensorType, Var
+from ..writer import RING
 
 # The attribute that holds the variable's name, for ops that declare one and ops that set one.
-DECLARATIONS = {"builtin.parameter": "parameter_name", "pd_op.data": "name", "pd_op.feed": "name"}
+_DECLARATIONS = {"builtin.parameter": "parameter_name", "pd_op.data": "name", "pd_op.feed": "name"}
 _SETTERS = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
-
-# Besides these, any op with a seed.
-_VARYING = frozenset(
-    """bernoulli binomial dirichlet dropout exponential gumbel_softmax load load_combine multinomial
-    poisson py_func randint random randperm read read_file rrelu seed standard_gamma""".split()  # noqa: SIM905
-)
 
 
 class _Signature(NamedTuple):
@@ -31,6 +26,7 @@ class _Signature(NamedTuple):
     type: str
     in_place: dict[int, int]  # from result to operand
     update: tuple[int, int] | None  # the operands that are the parameter and the gradient
+    master: int | None  # and the parameter's float32 copy
     varies: bool
 
 
@@ -52,7 +48,8 @@ def _signature(op: Any) -> _Signature:
     update = None
     if "param" in operands and "grad" in operands:
         update = operands.index("param"), operands.index("grad")
-    return _Signature(type_, in_place, update, type_ in _VARYING or op.has_attr("seed"))
+    master = operands.index("master_param") if "master_param" in operands else None
+    return _Signature(type_, in_place, update, master, type_ in VARYING or op.has_attr("seed"))
 
 
 class _Reader:
@@ -62,17 +59,13 @@ class _Reader:
         self._signatures: dict[str, _Signature] = {}
         # By the hash of a value. A vector stands for several variables.
         self._vars: dict[int, list[Var]] = {
-            value.hash(): [Var(name, Kind.HANDLE, name)] for name, value in block.kwargs().items()
+            value.hash(): [Var(name, Kind.OURS, name)] for name, value in block.kwargs().items()
         }
         self.graph = Graph([], {}, functools.cache(self._type_of), self._find)
         for position, native in enumerate(self._native):
             if op := self._read(native, position):
                 self.graph.ops.append(op)
-        for op in self.graph.ops:
-            for var in op.inputs:
-                var.readers.append(op)
-            for var in op.outputs:
-                var.writers.append(op)
+        self.graph.link()
 
     def _type_of(self, var: Var) -> TensorType | None:
         if not isinstance(var.address, tuple):
@@ -89,7 +82,7 @@ class _Reader:
     def _read(self, native: Any, position: int | None) -> Op | None:
         """`position` is None inside control flow, where nothing needs to be found again."""
         name = native.name()
-        if name in DECLARATIONS:
+        if name in _DECLARATIONS:
             self._declare(native, name, position)
             return None
         operands = [self._vars.get(value.hash(), []) for value in native.operands_source()]
@@ -112,12 +105,16 @@ class _Reader:
                 results = [_new_var(position, index)]
             self._vars[result.hash()] = results
             op.outputs += results
+        op.backward = op.type.endswith("_grad")
         self._last_op = op
 
         if signature.update:
             parameters, gradients = (operands[index] for index in signature.update)
             op.updates = tuple(zip(parameters, gradients, strict=True))
-        elif "batch_norm" in name and not name.endswith("_grad"):
+            op.masters = () if signature.master is None else tuple(operands[signature.master])
+        elif op.type in COLLECTIVES:
+            op.on_our_ring = native.int_attr("ring_id") == RING
+        elif "batch_norm" in name and not op.backward:
             slots = zip(native.get_input_names(), operands, strict=False)
             op.statistics = tuple(
                 v for slot, vs in slots if slot in ("mean", "variance") for v in vs
@@ -130,7 +127,7 @@ class _Reader:
         return op
 
     def _declare(self, native: Any, op_name: str, position: int | None) -> None:
-        value, name = native.result(0), native.str_attr(DECLARATIONS[op_name])
+        value, name = native.result(0), native.str_attr(_DECLARATIONS[op_name])
         if op_name == "builtin.parameter":
             kind = Kind.PARAMETER
         else:
@@ -168,6 +165,7 @@ class _Reader:
         op.inputs += _outside(var for each in op.body for var in each.inputs)
         op.outputs += _outside(var for each in op.body for var in each.outputs)
         op.varies = any(each.varies for each in op.body)
+        op.backward = any(each.backward for each in op.body)
         self._last_op = op
 
 

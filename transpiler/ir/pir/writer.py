@@ -1,5 +1,6 @@
-"""Carries out `Edits` on PIR programs."""
+"""The `Writer` for PIR programs. The address of a variable that it makes is its value."""
 
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,164 +11,217 @@ from paddle import _C_ops, _pir_ops
 from paddle.base.libpaddle import pir
 
 from ..adapter import Program
-from ..edits import Edits, Insertion, OpType
-from ..graph import Op, Var
-from .reader import DECLARATIONS, initialisers
-
-
-def edit_startup(startup: Program, edits: Edits) -> None:
-    ops = startup.global_block().ops
-    setters = initialisers(ops)
-    # Two programs may share a startup program, and all ranks must set them up in the same order.
-    ours = [op for op in ops if op.name().startswith("custom_op.pdc_")]
-    with _building(startup):
-        after = ours[-1].result(0) if ours else None
-        [handle] = _C_ops._run_custom_op(OpType.COMM_INIT.value, after, *edits.comm_init)
-        handle.persistable = True
-        # Not as a shadow output: each new executor would free that under the older ones.
-        _pir_ops.set_parameter(handle, edits.handle)
-        variables = [_initialised(setters[name], name, edits.handle) for name in edits.broadcast]
-        if variables:
-            token = _pir_ops.parameter(edits.handle)
-            _append(OpType.BROADCAST, token, _pir_ops.builtin_combine(variables), 0)
-
-
-def _initialised(setter: Any, name: str, handle: str) -> Any:
-    """The scope's variable that an op of the startup program has just set."""
-    if setter.name() != "builtin.set_parameter":
-        return setter.operand_source(0)
-    # The operand of set_parameter is not the scope's variable once that exists. And Paddle declares
-    # only parameters that it has seen set, which for a program loaded from a file is just ours.
-    value = _pir_ops.parameter(handle)
-    value.get_defining_op().set_str_attr("parameter_name", name)
-    value.set_type(setter.operand_source(0).type())
-    return value
-
-
-def edit_main(main: Program, edits: Edits) -> None:
-    handle = _from_scope(main, edits.handle, _handle_type())
-    with _building(main):
-        writer = _MainWriter(main.global_block(), handle)
-        for insertion in sorted(edits.insertions, key=lambda each: each.position):
-            writer.insert(insertion)
-        if edits.gated:
-            writer.gate(edits.gated)
-
-
-def broadcast_program(main: Program, handle: str, names: Sequence[str], root: int) -> Program:
-    declared = {
-        op.str_attr(DECLARATIONS[op.name()]): op.result(0)
-        for op in main.global_block().ops
-        if op.name() in DECLARATIONS
-    }
-    program = paddle.pir.Program()
-    token = _from_scope(program, handle, _handle_type())
-    variables = [_from_scope(program, name, declared[name].type()) for name in names]
-    with _building(program):
-        _append(OpType.BROADCAST, token, _pir_ops.builtin_combine(variables), root)
-    return program
+from ..graph import Op, TensorType, Var
+from ..writer import RING, Binary, OpType
+from .reader import initialisers
 
 
 @contextmanager
-def _building(program: Program) -> Iterator[None]:
+def writing(program: Program) -> Iterator["PirWriter"]:
     """Add ops without a record of Python's stack: it is slow, and would head each of our errors."""
     limit = getattr(sys, "tracebacklimit", None)
     sys.tracebacklimit = 0
     try:
         with paddle.static.program_guard(program):
-            yield
+            yield PirWriter(program.global_block())
     finally:
         del sys.tracebacklimit
         if limit is not None:
             sys.tracebacklimit = limit
 
 
-def _handle_type() -> Any:
-    scratch = paddle.pir.Program()
-    with _building(scratch):
-        return paddle.static.data("handle", [1], "int64").type()
+class PirWriter:
+    ops_get_variables = True
+    has_device_init = False
 
-
-def _from_scope(program: Program, name: str, type_: Any) -> Any:
-    """A variable of the scope that `paddle.static.save` and `load` do not see."""
-    value = program.global_block().add_kwarg(name, type_)
-    value.persistable = True
-    return value
-
-
-def _append(type_: OpType, token: Any, operand: Any, *attributes: Any) -> Any:
-    """Add one of our ops, on a tensor or a vector of them, and return the token after it."""
-    if not operand.is_combine():
-        return _C_ops._run_custom_op(type_.value, token, operand, *attributes)[0]
-    # Paddle's time is quadratic in the length of a vector, so build with one element and swap.
-    token = _C_ops._run_custom_op(type_.value, token, [token], *attributes)[0]
-    op = token.get_defining_op()
-    placeholder = op.operand_source(1).get_defining_op()
-    op.operand(1).set_source(operand)
-    placeholder.erase()
-    for vector in op.results()[1:]:
-        # Readers keep the original values, so the split that Paddle adds has no use.
-        for split in vector.all_used_ops():
-            split.erase()
-        vector.set_type(operand.type())
-    return token
-
-
-class _MainWriter:
-    def __init__(self, block: Any, handle: Any) -> None:
+    def __init__(self, block: Any) -> None:
         self._block = block
         self._ops = block.ops
-        self._handle = self._token = handle
+        self._from_scope: dict[str, Var] = {}
+        self._handle: str | None = None  # one that this program sets
         # The executor prints every op at every step, so ops on the same tensors share a vector.
         self._vectors: dict[tuple[Var, ...], Any] = {}
+        self.go_before(None)
 
-    def insert(self, insertion: Insertion) -> None:
-        tensors, before = insertion.tensors, insertion.before
+    def go_before(self, op: Op | None) -> None:
+        self._position = len(self._ops) if op is None else op.address
+        self._aim(None if op is None else self._ops[op.address])
+
+    def _aim(self, before: Any) -> None:
+        self._before = before
         if before is None:
             pir.set_insertion_point_to_block_end(self._block)
         else:
-            pir.set_insertion_point(self._ops[before.address])
-        if isinstance(tensors, Var):
-            operand = self._value(tensors, before)
-        elif (operand := self._vectors.get(tensors)) is None:
-            values = [self._value(var, before) for var in tensors]
-            operand = self._vectors[tensors] = _pir_ops.builtin_combine(values)
-        self._token = _append(insertion.type, self._token, operand, *insertion.attributes)
+            pir.set_insertion_point(before)
 
-    def gate(self, gated: list[Op]) -> None:
-        ops = [self._ops[op.address] for op in gated]
-        pir.set_insertion_point(ops[-1])
-        [due] = _C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, self._handle)
-        if_op = pir.build_if_op(due)
-        for branch in (if_op.true_block(), if_op.false_block()):
-            with branch:
-                pir.cf_yield([])
-        end = if_op.true_block().back()
-        for op in ops:
-            _move_into_branch(op, end)
-        if_op.update_output()
-
-    def _value(self, var: Var, user: Op | None) -> Any:
+    def _value(self, var: Var) -> Any:
+        if not isinstance(var.address, tuple):
+            return var.address
         position, result = var.address
-        if user and position > user.address:
+        if position > self._position:
             # Only a declaration can come this late, and it may stand anywhere.
             self._ops[position].move_before(self._ops[0])
         return self._ops[position].result(result)
 
+    @functools.cached_property
+    def _setters(self) -> dict[str, Any]:
+        return initialisers(self._ops)
 
-def _move_into_branch(op: Any, end: Any) -> None:
-    """Move an op, with those around it that the reader made no `Op` of."""
-    operands = op.operands_source()
-    for value in operands:
+    def from_scope(self, name: str, type_: TensorType) -> Var:
+        if name not in self._from_scope:
+            if name in self._setters:
+                value = self._initialised(self._setters[name], name)
+            else:
+                value = self._block.add_kwarg(name, _pir_type(type_))
+                value.persistable = value.stop_gradient = True
+                self._aim(self._before)
+            self._from_scope[name] = Var(value)
+        return self._from_scope[name]
+
+    def _initialised(self, setter: Any, name: str) -> Any:
+        if setter.name() != "builtin.set_parameter":
+            return setter.operand_source(0)
+        # The operand of set_parameter is not the scope's variable once that exists. And Paddle
+        # declares only parameters that it has seen set, which in a loaded program is just ours.
+        value = _pir_ops.parameter(self._handle or name)
+        value.get_defining_op().set_str_attr("parameter_name", name)
+        value.set_type(setter.operand_source(0).type())
+        return value
+
+    @contextmanager
+    def branch(self, condition: Var) -> Iterator[None]:
+        outside = self._before
+        if_op = pir.build_if_op(self._value(condition))
+        for block in (if_op.true_block(), if_op.false_block()):
+            with block:
+                pir.cf_yield([])
+        self._aim(if_op.true_block().back())
+        yield
+        if_op.update_output()
+        self._aim(outside)
+
+    def move(self, ops: Sequence[Op]) -> None:
+        for op in self._with_companions(ops):
+            op.move_before(self._before)
+            in_place = pir.get_op_inplace_info(op) if op.name().endswith("_") else {}
+            for index, operand in in_place.items():
+                result = op.result(index)
+                if not result.use_empty() and not result.is_combine():
+                    # The operand is the same memory, and may be visible from outside a branch.
+                    result.replace_all_uses_with(op.operand_source(operand))
+
+    def repeat(self, ops: Sequence[Op]) -> None:
+        copies = pir.IrMapping()
+        for op in list(self._with_companions(ops)):
+            for value in op.operands_source():
+                if value.initialized() and not copies.has(value):
+                    copies.add(value, value)
+            op.clone(copies, pir.CloneOptions(False, True, False))
+
+    def _with_companions(self, ops: Sequence[Op]) -> Iterator[Any]:
+        for op in ops:
+            yield from _with_companions(self._ops[op.address])
+
+    def create(self, name: str, type_: TensorType) -> None:
+        self._set(name, self.full(type_, 0).address)
+
+    def _set(self, name: str, value: Any) -> None:
+        value.persistable = True
+        # Not as a shadow output: each new executor would free that under the older ones.
+        _pir_ops.set_parameter(value, name)
+
+    def comm_init(self, handle: str, **attributes: Any) -> None:
+        ours = [op for op in self._ops if op.name().startswith("custom_op.pdc_")]
+        after = ours[-1].result(0) if ours else None
+        [value] = _C_ops._run_custom_op(OpType.COMM_INIT.value, after, *attributes.values())
+        self._set(handle, value)
+        self._handle = handle
+        self._from_scope[handle] = Var(_pir_ops.parameter(handle))
+
+    def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None:
+        raise NotImplementedError("PIR has no op that makes a communicator")
+
+    def custom(
+        self, type_: OpType, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
+    ) -> None:
+        token = handle.address
+        if isinstance(tensors, Var):
+            _C_ops._run_custom_op(type_.value, token, self._value(tensors), *attributes.values())
+            return
+        key = tuple(tensors)
+        if key not in self._vectors:
+            self._vectors[key] = _pir_ops.builtin_combine(list(map(self._value, tensors)))
+        vector = self._vectors[key]
+        # Paddle's time is quadratic in the length of a vector, so build with one element and swap.
+        results = _C_ops._run_custom_op(type_.value, token, [token], *attributes.values())
+        op = results[0].get_defining_op()
+        placeholder = op.operand_source(1).get_defining_op()
+        op.operand(1).set_source(vector)
+        placeholder.erase()
+        for result in op.results()[1:]:
+            # Readers keep the original values, so the split that Paddle adds has no use.
+            for split in result.all_used_ops():
+                split.erase()
+            result.set_type(vector.type())
+
+    def update_is_due(self, handle: Var) -> Var:
+        return Var(_C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, handle.address)[0])
+
+    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int) -> None:
+        raise NotImplementedError("the reader finds no sparse gradients in PIR")
+
+    def assign(self, source: Var, target: Var) -> None:
+        _C_ops.assign_out_(self._value(source), self._value(target))
+
+    def full(self, type_: TensorType, value: float) -> Var:
+        place = paddle.base.core.Place()  # the executor's
+        return Var(_C_ops.full(list(type_.shape), value, _dtype(type_.dtype), place))
+
+    def binary(self, operation: Binary, left: Var, right: Var) -> Var:
+        return Var(getattr(_C_ops, operation)(self._value(left), self._value(right)))
+
+    def reshape(self, tensor: Var, shape: tuple[int, ...]) -> Var:
+        return Var(_C_ops.reshape(self._value(tensor), list(shape)))
+
+    def fuse(self, tensors: Sequence[Var]) -> Var:
+        values = list(map(self._value, tensors))
+        copy_without_gaps: Any = (True, False, False, 0.0, False, -1, -1, [], [])
+        _, fused = _C_ops.coalesce_tensor(values, values[0].dtype, *copy_without_gaps)
+        fused.set_type(pir.create_shaped_type(values[0].type(), [-1]))  # Paddle leaves it unset
+        return Var(fused)
+
+    def split(self, vector: Var, sizes: Sequence[int]) -> list[Var]:
+        return [Var(part) for part in _C_ops.split(self._value(vector), list(sizes), 0)]
+
+    def all_reduce(self, tensor: Var) -> Var:
+        return Var(_C_ops.all_reduce(self._value(tensor), RING, paddle.distributed.ReduceOp.SUM))
+
+    def broadcast(self, tensor: Var, root: int) -> Var:
+        return Var(_C_ops.broadcast(self._value(tensor), RING, root))
+
+    def all_gather(self, vector: Var, ranks: int) -> Var:
+        return Var(_C_ops.all_gather(self._value(vector), RING, ranks))
+
+
+def _dtype(name: str) -> Any:
+    return getattr(paddle.base.core.DataType, name.upper())
+
+
+@functools.cache
+def _pir_type(type_: TensorType) -> Any:
+    scratch = paddle.pir.Program()
+    with writing(scratch) as writer:
+        return writer.full(type_, 0).address.type()
+
+
+def _with_companions(op: Any) -> Iterator[Any]:
+    """An op, with those around it that the reader made no `Op` of."""
+    for value in op.operands_source():
         source = value.get_defining_op() if value.initialized() else None
         if source is not None and source.name() == "builtin.combine":
-            source.move_before(end)
-    op.move_before(end)
-    in_place = pir.get_op_inplace_info(op) if op.name().endswith("_") else {}
-    for index, result in enumerate(op.results()):
-        for user in result.all_used_ops():
-            if user.name() in ("builtin.split", "pd_op.share_data_"):
-                _move_into_branch(user, end)
-        if index in in_place and not result.use_empty() and not result.is_combine():
-            # The operand is the same memory, and may be visible from outside the branch.
-            result.replace_all_uses_with(operands[in_place[index]])
+            yield source
+    users = [user for result in op.results() for user in result.all_used_ops()]
+    yield op
+    for user in users:
+        if user.name() in ("builtin.split", "pd_op.share_data_"):
+            yield from _with_companions(user)

@@ -1,0 +1,143 @@
+#include "core/collectives/team.h"
+
+#include "core/base/error.h"
+
+namespace pdc {
+namespace {
+
+// Waiting threads take this much at a time, so one that comes late leaves its share to the others.
+constexpr size_t kPieceBytes = 256 << 10;
+
+}  // namespace
+
+Team::Team(std::shared_ptr<Control> control, const Communicator::Options& options, int threads)
+    : communicator_(std::move(control), options), started_(threads) {}
+
+int Team::source(const Call& call) const { return std::max(call.root, 0) % threads(); }
+
+Team::Ticket Team::start(int thread, Call call, Buffer buffer, std::shared_ptr<void> owner,
+                         Waiting waiting) {
+  if (threads() == 1) {
+    return communicator_.start(call, std::move(buffer), std::move(owner), waiting);
+  }
+  call.count = buffer.bytes() / size_of(call.dtype);
+  std::unique_lock lock(mutex_);
+  // After a failure, threads that offered their memory may have left.
+  channel().check_usable();
+  const Ticket ticket = ++started_.at(thread);
+  Collective& collective = collectives_[ticket];
+  if (!collective.offers.empty()) require_match(thread, call, buffer, collective);
+  collective.call = call;
+  collective.offers[thread] = {std::move(buffer), std::move(owner)};
+  if (static_cast<int>(collective.offers.size()) < threads()) return ticket;
+
+  // The next collective needs this thread too, so crossings start in order.
+  if (!is_alone()) {
+    lock.unlock();
+    collective.crossing = cross(collective, waiting);
+    lock.lock();
+  }
+  collective.is_ready = true;
+  changed_.notify_all();
+  return ticket;
+}
+
+void Team::require_match(int thread, const Call& call, const Buffer& buffer,
+                         const Collective& others) {
+  const auto& [other, offer] = *others.offers.begin();
+  try {
+    require_same_call(thread, call, other, others.call, "thread");
+  } catch (const CommunicationError& error) {
+    channel().fail(error.what());
+  }
+  if (!buffer.is_cut_like(offer.buffer)) {
+    channel().fail(text("threads ", other, " and ", thread, " have tensors of different sizes in ",
+                        call.label(), ". Give every scope the shapes that the program declares."));
+  }
+}
+
+Team::Ticket Team::cross(const Collective& collective, Waiting waiting) {
+  Call call = collective.call;
+  const Offer& offer = collective.offers.at(source(call));
+  if (call.root < 0) {
+    add_up(collective, {0, offer.buffer.bytes()}, Results::kToSource);
+  } else {
+    call.root /= threads();
+  }
+  return communicator_.start(call, offer.buffer, offer.owner, waiting);
+}
+
+void Team::wait(Ticket ticket) {
+  if (threads() == 1) return communicator_.wait(ticket);
+  std::unique_lock lock(mutex_);
+  await_offers(lock, ticket);
+  Collective& collective = collectives_.at(ticket);
+  if (!is_alone()) {
+    lock.unlock();
+    communicator_.wait(collective.crossing);
+    lock.lock();
+  }
+  const size_t bytes = collective.offers.at(0).buffer.bytes();
+  while (collective.claimed < bytes) {
+    const Range piece{collective.claimed, std::min(kPieceBytes, bytes - collective.claimed)};
+    collective.claimed += piece.bytes;
+    lock.unlock();
+    if (is_alone() && collective.call.root < 0) {
+      add_up(collective, piece, Results::kToAll);
+    } else {
+      spread(collective, piece);
+    }
+    lock.lock();
+    if ((collective.finished += piece.bytes) == bytes) changed_.notify_all();
+  }
+  changed_.wait(lock, [&] { return collective.finished == bytes; });
+  // The offers are given up before any thread goes on, so that each can reuse its memory.
+  for (auto& entry : collective.offers) entry.second.owner.reset();
+  if (++collective.left == threads()) collectives_.erase(ticket);
+}
+
+void Team::await_offers(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+  const Collective& collective = collectives_.at(ticket);
+  const auto began = Clock::now();
+  while (!changed_.wait_for(lock, kTick, [&] { return collective.is_ready; })) {
+    const auto missing = std::min_element(started_.begin(), started_.end());
+    // Once all have offered, the last is reading this thread's memory, and will soon be done.
+    if (static_cast<int>(collective.offers.size()) == threads()) continue;
+    channel().check_usable();
+    if (Clock::now() - began < channel().timeout()) continue;
+    channel().fail(
+        text("timeout: rank ", channel().job().rank, " has waited ", channel().timeout().count(),
+             " s for its thread ", missing - started_.begin(), " in ", collective.call.label(),
+             ". If that is to be expected, raise timeout= or PADDLE_COLLECTIVE_TIMEOUT."));
+  }
+}
+
+void Team::add_up(const Collective& collective, Range range, Results results) const {
+  Reduction reduction{collective.call.dtype, collective.call.share_of(threads()), {}, {}};
+  collective.offers.at(0).buffer.for_each(range, [&](char*, size_t at, size_t bytes) {
+    reduction.inputs.clear();
+    reduction.outputs.clear();
+    for (const auto& [thread, offer] : collective.offers) {
+      char* data = offer.buffer.contiguous({range.offset + at, bytes});
+      reduction.inputs.push_back(data);
+      if (results == Results::kToAll || thread == 0) reduction.outputs.push_back(data);
+    }
+    reduce(reduction, bytes / size_of(reduction.dtype));
+  });
+}
+
+void Team::spread(const Collective& collective, Range range) const {
+  const int from = source(collective.call);
+  collective.offers.at(from).buffer.for_each(range, [&](char* data, size_t at, size_t bytes) {
+    for (const auto& [thread, offer] : collective.offers) {
+      if (thread != from) offer.buffer.write({range.offset + at, bytes}, data);
+    }
+  });
+}
+
+std::string Seat::name(int replica) const {
+  const std::string rank = text("rank ", replica / team_->threads());
+  return team_->threads() == 1 ? rank : text("thread ", replica % team_->threads(), " of ", rank);
+}
+
+}  // namespace pdc

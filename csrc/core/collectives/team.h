@@ -1,0 +1,84 @@
+#pragma once
+
+#include <map>
+
+#include "core/collectives/communicator.h"
+
+namespace pdc {
+
+// The threads of one rank, each a replica. They reduce directly from each other's memory, and
+// cross to the other ranks once. Replica r is thread r % threads of rank r / threads.
+class Team {
+ public:
+  using Ticket = Communicator::Ticket;
+  using Waiting = Communicator::Waiting;
+
+  // Returns when all ranks have arrived. The threads need not exist yet.
+  Team(std::shared_ptr<Control> control, const Communicator::Options& options, int threads);
+
+  Channel& channel() const { return communicator_.channel(); }
+  int threads() const { return static_cast<int>(started_.size()); }
+
+  // Like Communicator's, with `call.root` a replica. Each thread waits once for each ticket.
+  Ticket start(int thread, Call call, Buffer buffer, std::shared_ptr<void> owner, Waiting waiting);
+  void wait(Ticket ticket);
+
+ private:
+  struct Offer {
+    Buffer buffer;
+    std::shared_ptr<void> owner;
+  };
+  struct Collective {
+    Call call;
+    std::map<int, Offer> offers;  // by thread
+    bool is_ready = false;        // all have offered, and the crossing, if any, has started
+    Ticket crossing = 0;
+    size_t claimed = 0, finished = 0;  // bytes of the result that threads have begun and written
+    int left = 0;
+  };
+
+  bool is_alone() const { return channel().job().size() == 1; }
+  // The thread whose buffer crosses to other ranks, and holds a result before the others do.
+  int source(const Call& call) const;
+  void require_match(int thread, const Call& call, const Buffer& buffer, const Collective& others);
+  Ticket cross(const Collective& collective, Waiting waiting);
+  void await_offers(std::unique_lock<std::mutex>& lock, Ticket ticket);
+  enum class Results { kToSource, kToAll };
+  void add_up(const Collective& collective, Range range, Results results) const;
+  void spread(const Collective& collective, Range range) const;
+
+  Communicator communicator_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Ticket> started_;  // by thread
+  std::map<Ticket, Collective> collectives_;
+};
+
+// One replica's place in its team.
+class Seat {
+ public:
+  Seat(std::shared_ptr<Team> team, int thread) : team_(std::move(team)), thread_(thread) {}
+
+  Channel& channel() const { return team_->channel(); }
+  int thread() const { return thread_; }
+  int replica() const { return first_of(channel().job().rank) + thread_; }
+  int replicas() const { return first_of(channel().job().size()); }
+  int first_of(int rank) const { return rank * team_->threads(); }
+  // How messages refer to a replica.
+  std::string name(int replica) const;
+
+  Team::Ticket start(const Call& call, Buffer buffer, std::shared_ptr<void> owner,
+                     Team::Waiting waiting) {
+    return team_->start(thread_, call, std::move(buffer), std::move(owner), waiting);
+  }
+  void wait(Team::Ticket ticket) { team_->wait(ticket); }
+  void run(const Call& call, Buffer buffer) {
+    wait(start(call, std::move(buffer), nullptr, Team::Waiting::kSoon));
+  }
+
+ private:
+  std::shared_ptr<Team> team_;
+  int thread_;
+};
+
+}  // namespace pdc

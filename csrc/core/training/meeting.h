@@ -1,0 +1,28 @@
+// Where the replicas of LocalSGD come together.
+#pragma once
+
+#include "core/collectives/team.h"
+#include "core/training/tensor.h"
+
+namespace pdc {
+
+struct OuterOptimizer {
+  double rate = 1;
+  double momentum = 0;
+};
+
+// What LocalSGD keeps in the scope. The lists have the same shapes.
+struct LocalState {
+  std::vector<Tensor> parameters;
+  std::vector<Tensor> snapshots;   // the parameters as the last meeting left them
+  std::vector<Tensor> velocities;  // none without momentum
+};
+
+void take_snapshots(const LocalState& state);
+
+// delta = mean(snapshot - parameter); velocity = momentum * velocity + delta;
+// parameter = snapshot = snapshot - rate * (delta + momentum * velocity).
+// Without momentum the velocities are left alone.
+void meet(Seat& seat, Call call, const LocalState& state, OuterOptimizer outer);
+
+}  // namespace pdc

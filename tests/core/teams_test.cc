@@ -1,0 +1,165 @@
+// Teams of threads, and what training builds on them.
+#include <cmath>
+
+#include "core/training/gather.h"
+#include "core/training/meeting.h"
+#include "ranks.h"
+
+namespace {
+
+using pdc::Call;
+using pdc::DType;
+
+struct Layout {
+  std::vector<int> host_of;
+  int threads;
+};
+const Layout kLayouts[] = {{{0}, 2}, {{0}, 3}, {{0, 0}, 1}, {{0, 0}, 2}, {{0, 1, 1}, 2}};
+
+// Runs body(seat) on every thread of every rank. Returns each one's CommunicationError.
+template <typename Body>
+std::vector<std::string> on_every_seat(const Layout& layout, Body body, double timeout = 60) {
+  Ranks ranks(layout.host_of);
+  ranks.options.patience.timeout = pdc::Seconds(timeout);
+  std::vector<std::shared_future<std::shared_ptr<pdc::Team>>> teams;
+  std::vector<std::future<std::string>> threads;
+  for (const auto& control : ranks.controls) {
+    teams.push_back(std::async(std::launch::async, [&] {
+      return std::make_shared<pdc::Team>(control, ranks.options, layout.threads);
+    }));
+    for (int thread = 0; thread < layout.threads; ++thread) {
+      threads.push_back(std::async(std::launch::async, [&, team = teams.back(), thread] {
+        try {
+          pdc::Seat seat(team.get(), thread);
+          body(seat);
+          return std::string();
+        } catch (const pdc::CommunicationError& error) {
+          return std::string(error.what());
+        }
+      }));
+    }
+  }
+  std::vector<std::string> errors;
+  for (auto& thread : threads) errors.push_back(thread.get());
+  return errors;
+}
+
+template <typename Body>
+void in_every_layout(Body body) {
+  for (const Layout& layout : kLayouts) {
+    for (const std::string& error : on_every_seat(layout, body)) {
+      if (!error.empty()) throw std::logic_error(error);
+    }
+  }
+}
+
+template <typename T>
+pdc::Tensor over(std::vector<T>& values, DType dtype) {
+  return {reinterpret_cast<char*>(values.data()), values.size() * sizeof(T), dtype, nullptr};
+}
+
+std::vector<double> ramp(size_t count, double factor) {
+  std::vector<double> values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = factor * (i % 97);
+  return values;
+}
+
+bool is_ramp(const std::vector<double>& values, double factor) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!(std::abs(values[i] - factor * (i % 97)) < 1e-10)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+TEST(teams_average_add_up_and_broadcast_with_several_under_way) {
+  in_every_layout([](pdc::Seat& seat) {
+    const int last = seat.replicas() - 1;
+    // The largest is more than one piece.
+    for (const size_t count : {0, 1, 33, 33'001}) {
+      const Call calls[] = {mean_of(DType::kFloat64),
+                            {Call::Kind::kSum, DType::kFloat64},
+                            {Call::Kind::kBroadcast, DType::kByte, last}};
+      std::vector<std::vector<double>> data(6, ramp(count, seat.replica()));
+      std::vector<pdc::Team::Ticket> tickets;
+      for (int i = 0; i < 3; ++i) {
+        const auto buffer = pdc::buffer_over(
+            {over(data[2 * i], DType::kFloat64), over(data[2 * i + 1], DType::kFloat64)});
+        tickets.push_back(seat.start(calls[i], buffer, nullptr, pdc::Team::Waiting::kLater));
+      }
+      for (const auto ticket : tickets) seat.wait(ticket);
+      const double factors[] = {last / 2.0, last / 2.0 * seat.replicas(), 1.0 * last};
+      for (int i = 0; i < 6; ++i) CHECK(is_ramp(data[i], factors[i / 2]));
+    }
+  });
+}
+
+TEST(rows_of_any_length_are_gathered_in_replica_order) {
+  in_every_layout([](pdc::Seat& seat) {
+    // Replica r has r rows, twice over.
+    std::vector<int64_t> ids(seat.replica(), seat.replica());
+    std::vector<float> values(3 * ids.size(), 4.0f * seat.replica());
+    pdc::SparseRows rows;
+    for (int run = 0; run < 2; ++run) {
+      rows.add({over(ids, DType::kByte), over(values, DType::kFloat32)});
+    }
+    const auto all = rows.gather(seat, {}, 0.25);
+    size_t row = 0;
+    for (int replica = 0; replica < seat.replicas(); ++replica) {
+      for (int i = 0; i < 2 * replica; ++i, ++row) {
+        CHECK(reinterpret_cast<int64_t*>(all[0].data)[row] == replica);
+        CHECK(reinterpret_cast<float*>(all[1].data)[3 * row + 2] == replica);
+      }
+    }
+    CHECK(all[0].bytes == 8 * row && all[1].count() == 3 * row);
+    CHECK(rows.gather(seat, {}, 1)[1].bytes == 0);
+  });
+}
+
+TEST(turns_give_each_replicas_share_of_mixed_dtypes) {
+  in_every_layout([](pdc::Seat& seat) {
+    const double replicas = seat.replicas();
+    std::vector<float> odd(3, seat.replica());
+    std::vector<double> wide = ramp(50, seat.replica());
+    const std::vector gradients{over(odd, DType::kFloat32), over(wide, DType::kFloat64)};
+    pdc::GradientTurns turns;
+    turns.gather(seat, {}, gradients);
+    for (int turn = 0; turn <= replicas; ++turn) {
+      turns.take(turn, gradients);
+      const double expected = turn < replicas ? turn / replicas : (replicas - 1) / 2;
+      CHECK(std::abs(odd[2] - expected) < 1e-6 && is_ramp(wide, expected));
+    }
+  });
+}
+
+TEST(a_meeting_of_several_slices_applies_the_outer_optimizer) {
+  const auto body = [](pdc::Seat& seat) {
+    constexpr size_t kCount = 550'003;
+    auto parameter = ramp(kCount, 10 - 2 * seat.replica()), snapshot = ramp(kCount, 10);
+    auto velocity = ramp(kCount, 4);
+    const auto list = [](auto& values) { return std::vector{over(values, DType::kFloat64)}; };
+    pdc::meet(seat, {}, {list(parameter), list(snapshot), list(velocity)}, {0.25, 0.5});
+    // The mean delta is 1.
+    CHECK(is_ramp(velocity, 3) && is_ramp(snapshot, 10 - 0.25 * 2.5) && parameter == snapshot);
+  };
+  for (const std::string& error : on_every_seat({{0}, 2}, body)) CHECK(error.empty());
+}
+
+TEST(threads_that_differ_or_give_up_fail_every_replica) {
+  const auto all_say = [](const std::string& part, double timeout, auto odd_one) {
+    const auto body = [&](pdc::Seat& seat) {
+      std::vector<double> values(8);
+      if (seat.replica() == 3) return odd_one(seat, values);
+      seat.run(mean_of(DType::kFloat64), pdc::Buffer(values.data(), 64));
+    };
+    const auto errors = on_every_seat({{0, 0}, 2}, body, timeout);
+    for (int replica = 0; replica < 3; ++replica) CHECK(contains(errors[replica], part));
+  };
+  all_say("Every thread must make the same calls", 60, [](pdc::Seat& seat, auto& values) {
+    seat.run(mean_of(DType::kFloat64), pdc::Buffer(values.data(), 56));
+  });
+  all_say("it threw", 60,
+          [](pdc::Seat& seat, auto&) { seat.channel().record_failure("it threw"); });
+  all_say("timeout", 1, [](pdc::Seat&, auto&) {});
+}

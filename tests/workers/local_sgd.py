@@ -1,0 +1,134 @@
+"""Things that users do around LocalSGD. Each function is one rank's part."""
+
+import contextlib
+
+import models
+import numpy as np
+import paddle
+from training import Scenarios, Training, outcome
+from workers.rewriters import OPTIMIZERS
+
+from paddle_collective.transpiler import LocalSGD, broadcast_parameters, synchronize
+
+OUTER = {"k_steps": 4, "outer_lr": 0.7, "outer_momentum": 0.9}
+
+all_of = Scenarios()
+scenario = all_of.add
+
+
+def started(model="plain", optimizer=OPTIMIZERS["momentum"], dtype="float64", **options):
+    return Training(model, optimizer, dtype).transpile(rewriter=LocalSGD, **options).start()
+
+
+def pretrained():
+    return Training("plain", OPTIMIZERS["momentum"], "float64", seed=7).start().parameters()
+
+
+def set_all(training, parameters):
+    for name, value in parameters.items():
+        training.set(name, value)
+
+
+@scenario
+def all_ranks_load_weights():
+    results = []
+    for backend in ("auto", "paddle"):
+        training = started(backend=backend, **OUTER)
+        set_all(training, pretrained())
+        results.append(training.train().parameters())
+    return pretrained(), results
+
+
+@scenario
+def one_rank_loads_weights():
+    training = started(**OUTER)
+    if training.rank == 1:
+        set_all(training, pretrained())
+    return outcome(training.train)
+
+
+@scenario
+def broadcasts_in_mid_training():
+    results = []
+    for backend in ("auto", "paddle"):
+        training = started(optimizer=OPTIMIZERS["sgd"], backend=backend, k_steps=4, outer_lr=0.7)
+        training.train(range(8))
+        if training.rank == 1:
+            set_all(training, pretrained())
+        broadcast_parameters(training.plan, root=1, scope=training.scope)
+        snapshot = training.get(LocalSGD().snapshot_name("linear_0.w_0"))
+        results.append((snapshot, training.train().parameters()))
+    return pretrained(), results
+
+
+@scenario
+def steps_between_meetings_send_nothing():
+    # Rank 1 makes no step here, so anything that rank 0 sent would never be answered.
+    training = started(k_steps=5, timeout=20)
+    start = training.parameters()
+    return start, training.train(range(4 if training.rank == 0 else 0)).parameters()
+
+
+def with_statistics():
+    hidden = paddle.nn.Linear(8, 6)(paddle.static.data("x", [-1, 8], "float32"))
+    logits = paddle.nn.Linear(6, models.CLASSES)(paddle.nn.BatchNorm1D(6)(hidden))
+    return paddle.nn.functional.cross_entropy(logits, paddle.static.data("y", [-1], "int64"))
+
+
+@scenario
+def synchronizes():
+    results = []
+    for backend in ("auto", "paddle"):
+        training = started(with_statistics, "adam", "float32", k_steps=5, backend=backend)
+        before = training.train(range(7)).parameters()
+        synchronize(training.plan, scope=training.scope)
+        after, moment = training.parameters(), training.get("linear_0.w_0_moment1_0")
+        results.append((before, after, moment, training.train(range(3)).get("linear_0.w_0")))
+    return results
+
+
+@scenario
+def saves_and_loads_as_one_process_does(**_):
+    alone = Training("plain", OPTIMIZERS["adam"], "float64", seed=3).start().train(range(2))
+    training = started(optimizer=OPTIMIZERS["adam"], **OUTER)
+    alone.save(f"alone{training.rank}")
+    training.load(f"alone{training.rank}")
+    loaded = training.parameters()
+    training.train(range(4)).save(f"together{training.rank}")
+    alone.load(f"together{training.rank}")
+    return loaded, training.parameters(), alone.parameters()
+
+
+@scenario
+def one_rank_steps_its_scheduler():
+    def scheduled():
+        return paddle.optimizer.SGD(paddle.optimizer.lr.StepDecay(0.05, 1, 0.5))
+
+    training = started(optimizer=scheduled, dtype="float32", k_steps=3)
+    if training.rank == 0:
+        training.main.lr_scheduler.step()
+    return outcome(training.train)
+
+
+@scenario
+def catches_an_exception():
+    training = started(k_steps=2)
+    batch = training.share(models.batch(0))
+    with contextlib.suppress(IndexError, ValueError):
+        training.run({**batch, "y": batch["y"] + 100 * training.rank})
+    return outcome(training.train)
+
+
+@scenario
+def meets_in_many_slices():
+    def large():
+        layers = paddle.nn.Linear(8, 1201), paddle.nn.Linear(1201, 1003), paddle.nn.Linear(1003, 5)
+        logits = paddle.nn.Sequential(*layers)(paddle.static.data("x", [-1, 8], "float32"))
+        return paddle.nn.functional.cross_entropy(logits, paddle.static.data("y", [-1], "int64"))
+
+    training = started(large, "sgd", "float32", k_steps=2, backend="gloo").train([0])
+    alone = Training(large, "sgd").start()
+    set_all(alone, training.parameters())
+    alone.run(training.share(models.batch(1)))
+    found, own = training.train([1]).parameters(), alone.parameters()
+    return [np.concatenate([each.ravel() for each in run.values()]) for run in (found, own)]

@@ -1,0 +1,117 @@
+"""Adding ops to a program, in the same way for every IR."""
+
+import enum
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+from .graph import Op, TensorType, Var
+
+# The ring of Paddle's own collective ops, far from the numbers that Paddle gives its groups.
+RING = 7000
+COUNTER = TensorType("int64", (1,))
+STEPS_KEY = "@STEPS"  # ends the name of our count of steps
+
+Binary = Literal[
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "remainder",
+    "equal",
+    "less_equal",
+    "greater_than",
+    "logical_and",
+]
+
+
+class OpType(str, enum.Enum):
+    """The custom ops in csrc/paddle/ops.cc."""
+
+    COMM_INIT = "pdc_comm_init"
+    BROADCAST = "pdc_broadcast"
+    AVERAGE = "pdc_average"
+    BEGIN_STEP = "pdc_begin_step"
+    ALL_REDUCE_START = "pdc_all_reduce_start"
+    ALL_REDUCE_WAIT = "pdc_all_reduce_wait"
+    GATHER_ROWS = "pdc_gather_rows"
+    GATHER_TURNS = "pdc_gather_turns"
+    TAKE_TURN = "pdc_take_turn"
+    END_STEP = "pdc_end_step"
+    FENCE = "pdc_fence"
+    UPDATE_IS_DUE = "pdc_update_is_due"
+    BEGIN_LOCAL_STEP = "pdc_begin_local_step"
+    END_LOCAL_STEP = "pdc_end_local_step"
+
+
+class Writer(Protocol):
+    """Adds ops at one place in a program, at first its end. Ops added there keep their order.
+
+    It takes the `Op`s and `Var`s that were read from that program, or from the one it is a clone
+    of, and `Var`s that it has returned itself.
+    """
+
+    # Whether a custom op is given a variable's own tensor, and not a second one over its memory.
+    ops_get_variables: bool
+    # Whether the IR has ops that make the communicator of a device.
+    has_device_init: bool
+
+    def go_before(self, op: Op | None) -> None:
+        """None stands for the end of the program."""
+
+    def from_scope(self, name: str, type_: TensorType) -> Var:
+        """A variable of the scope, which `paddle.static.save` and `load` do not see.
+
+        In a startup program, one that its ops have set.
+        """
+
+    def branch(self, condition: Var) -> AbstractContextManager[None]:
+        """What is added or moved meanwhile runs only if the condition holds."""
+
+    def move(self, ops: Sequence[Op]) -> None: ...
+
+    def repeat(self, ops: Sequence[Op]) -> None:
+        """Add copies of ops that work on the same lasting variables."""
+
+    # Only in a startup program.
+
+    def create(self, name: str, type_: TensorType) -> None:
+        """Put a variable of zeros in the scope."""
+
+    def comm_init(self, handle: str, **attributes: Any) -> None:
+        """Put a handle in the scope, after all our earlier ops: programs may share a startup."""
+
+    def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None: ...
+
+    # Our ops. Attributes go in the order of their registration.
+
+    def custom(
+        self, type_: OpType, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
+    ) -> None: ...
+
+    def update_is_due(self, handle: Var) -> Var: ...
+
+    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int) -> None:
+        """Move the ops that make a sparse gradient here, and give them all replicas' rows."""
+
+    # Paddle's ops. Only `assign` changes its operands.
+
+    def assign(self, source: Var, target: Var) -> None: ...
+
+    def full(self, type_: TensorType, value: float) -> Var: ...
+
+    def binary(self, operation: Binary, left: Var, right: Var) -> Var: ...
+
+    def reshape(self, tensor: Var, shape: tuple[int, ...]) -> Var: ...
+
+    def fuse(self, tensors: Sequence[Var]) -> Var:
+        """Their elements, end to end."""
+
+    def split(self, vector: Var, sizes: Sequence[int]) -> list[Var]: ...
+
+    def all_reduce(self, tensor: Var) -> Var:
+        """The sum over ranks."""
+
+    def broadcast(self, tensor: Var, root: int) -> Var: ...
+
+    def all_gather(self, vector: Var, ranks: int) -> Var: ...

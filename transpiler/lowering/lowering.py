@@ -1,0 +1,146 @@
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...ops.cluster import Cluster
+from ..analysis import Role
+from ..buckets import Bucket
+from ..decisions import Decisions, Exchange
+from ..ir.graph import Op, TensorType, Var
+from ..ir.writer import COUNTER, RING, STEPS_KEY, Writer
+
+SNAPSHOT_KEY = "@SNAPSHOT"
+
+
+class Schedule(NamedTuple):
+    """When and how the replicas of LocalSGD meet."""
+
+    k_steps: int
+    begin_step: int
+    outer_lr: float
+    outer_momentum: float
+
+
+def handle_name(key: str) -> str:
+    # With no handle in the scope, Paddle stops before any op of ours can speak, saying "The
+    # variable ... should exist". So the name has to give the reason.
+    return f"{key} (missing if the startup program has not run in this scope since transpile())"
+
+
+class Lowering(ABC):
+    """Adds the ops for each part of a plan to one program, wherever its writer stands.
+
+    `key` names the plan within this process.
+    """
+
+    def __init__(self, writer: Writer, decisions: Decisions, cluster: Cluster, key: str) -> None:
+        self.writer = writer
+        self.state: dict[str, TensorType] = {}  # what the startup program has to create
+        self._decisions, self._cluster, self._key = decisions, cluster, key
+
+    def variables(self, names: Sequence[str]) -> list[Var]:
+        """The user's variables, in any program but the main one."""
+        return [self.writer.from_scope(name, self._decisions.types[name]) for name in names]
+
+    def retake_snapshots(self) -> None:
+        names = self._decisions.meeting
+        for parameter, snapshot in zip(self.variables(names), self._snapshots(), strict=True):
+            self.writer.assign(parameter, snapshot)
+
+    def _kept(self, name: str, type_: TensorType) -> Var:
+        self.state[name] = type_
+        return self.writer.from_scope(name, type_)
+
+    def _beside_parameters(self, key: str) -> list[Var]:
+        types = self._decisions.types
+        return [self._kept(name + key, types[name]) for name in self._decisions.meeting]
+
+    def _snapshots(self) -> list[Var]:
+        return self._beside_parameters(SNAPSHOT_KEY)
+
+    def _velocities(self, schedule: Schedule) -> list[Var]:
+        return self._beside_parameters("@OUTER_VELOCITY") if schedule.outer_momentum else []
+
+    def _steps(self) -> Var:
+        return self._kept(handle_name(self._key) + STEPS_KEY, COUNTER)
+
+    def _handle(self) -> Var:
+        return self.writer.from_scope(handle_name(self._key), COUNTER)
+
+    def _comm_init(self, timeout: float) -> None:
+        decisions, cluster = self._decisions, self._cluster
+        meets = decisions.exchange is Exchange.MEET
+        self.writer.comm_init(
+            handle_name(self._key),
+            key=self._key,
+            rank=cluster.rank,
+            endpoints=list(cluster.endpoints),
+            job_id=cluster.job_id,
+            host_of=list(decisions.memory_groups),
+            threads=decisions.threads,
+            timeout=timeout,
+            fingerprint=decisions.fingerprint,
+            entries=decisions.entries,
+            buckets=len(decisions.buckets),
+            accumulate_steps=decisions.accumulate_steps,
+            sums=decisions.exchange is Exchange.SUM,
+            watched=list(decisions.constants + decisions.meeting if meets else decisions.watched),
+            trained=0 if meets else len(decisions.filled(Role.TRAINED)),
+            paddle_ring=str(RING) if decisions.library else "",
+            gets_variables=self.writer.ops_get_variables,
+        )
+
+    # The startup program, and programs that run between steps.
+
+    @abstractmethod
+    def join(self, timeout: float, names: Sequence[str]) -> None:
+        """Connect, and take the first replica's values of some variables."""
+
+    @abstractmethod
+    def broadcast(self, names: Sequence[str], root: int) -> None: ...
+
+    @abstractmethod
+    def average(self, names: Sequence[str]) -> None: ...
+
+    # A step that shares gradients.
+
+    @abstractmethod
+    def begin_step(self, watched: Sequence[Var]) -> None: ...
+
+    @abstractmethod
+    def start_all_reduce(self, number: int, bucket: Bucket, keep_memory: bool) -> None: ...
+
+    @abstractmethod
+    def hold_back(self, var: Var) -> None:
+        """Keep the readers of a variable behind the transfers that start before this place."""
+
+    @abstractmethod
+    def wait(self, number: int, bucket: Bucket) -> None: ...
+
+    @abstractmethod
+    def gather_rows(self, number: int, ops: Sequence[Op]) -> None: ...
+
+    @abstractmethod
+    def gather_turns(self, buckets: Sequence[Bucket]) -> None: ...
+
+    @abstractmethod
+    def take_turn(self, turn: int, buckets: Sequence[Bucket]) -> None:
+        """Set the gradients to one replica's share of the mean, or after the last to the mean."""
+
+    @abstractmethod
+    def update_is_due(self) -> Var: ...
+
+    @abstractmethod
+    def end_step(self, watched: Sequence[Var]) -> None: ...
+
+    # A step of LocalSGD.
+
+    @abstractmethod
+    def begin_local_step(
+        self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
+    ) -> None: ...
+
+    @abstractmethod
+    def end_local_step(
+        self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
+    ) -> None: ...

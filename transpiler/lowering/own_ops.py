@@ -1,0 +1,84 @@
+from collections.abc import Sequence
+from typing import Any
+
+from ...ops.loader import load_ops
+from ..buckets import Bucket
+from ..ir.graph import Op, Var
+from ..ir.writer import OpType
+from .lowering import Lowering, Schedule
+
+
+class OwnOps(Lowering):
+    """One custom op for each part. What they do is in csrc/core/training."""
+
+    def _add(self, type_: OpType, tensors: Sequence[Var] | Var, **attributes: Any) -> None:
+        load_ops()
+        self.writer.custom(type_, self._handle(), tensors, **attributes)
+
+    def join(self, timeout: float, names: Sequence[str]) -> None:
+        self._comm_init(timeout)
+        # Threads run the startup program one after another, so Replicas broadcasts afterwards.
+        if names and self._decisions.threads == 1:
+            self.broadcast(names, 0)
+
+    def broadcast(self, names: Sequence[str], root: int) -> None:
+        self._add(OpType.BROADCAST, self.variables(names), root=root)
+
+    def average(self, names: Sequence[str]) -> None:
+        self._add(OpType.AVERAGE, self.variables(names))
+
+    def begin_step(self, watched: Sequence[Var]) -> None:
+        self._add(OpType.BEGIN_STEP, watched)
+
+    def start_all_reduce(self, number: int, bucket: Bucket, keep_memory: bool) -> None:
+        self._add(OpType.ALL_REDUCE_START, bucket.vars, bucket=number, keep_memory=keep_memory)
+
+    def hold_back(self, var: Var) -> None:
+        self._add(OpType.FENCE, var)
+
+    def wait(self, number: int, bucket: Bucket) -> None:
+        self._add(OpType.ALL_REDUCE_WAIT, bucket.vars, bucket=number)
+
+    def gather_rows(self, number: int, ops: Sequence[Op]) -> None:
+        self.writer.gather_rows(self._handle(), ops, number)
+
+    def gather_turns(self, buckets: Sequence[Bucket]) -> None:
+        self._add(OpType.GATHER_TURNS, _gradients(buckets))
+
+    def take_turn(self, turn: int, buckets: Sequence[Bucket]) -> None:
+        self._add(OpType.TAKE_TURN, _gradients(buckets), turn=turn)
+
+    def update_is_due(self) -> Var:
+        return self.writer.update_is_due(self._handle())
+
+    def end_step(self, watched: Sequence[Var]) -> None:
+        self._add(OpType.END_STEP, watched)
+
+    def begin_local_step(
+        self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
+    ) -> None:
+        operands = self._local_operands(schedule, parameters, constants)
+        self._add(OpType.BEGIN_LOCAL_STEP, operands, parameters=len(parameters))
+
+    def end_local_step(
+        self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
+    ) -> None:
+        self._add(
+            OpType.END_LOCAL_STEP,
+            self._local_operands(schedule, parameters, constants),
+            parameters=len(parameters),
+            k_steps=schedule.k_steps,
+            begin_step=schedule.begin_step,
+            outer_lr=repr(schedule.outer_lr),
+            outer_momentum=repr(schedule.outer_momentum),
+        )
+
+    def _local_operands(
+        self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
+    ) -> list[Var]:
+        kept = [*self._snapshots(), *self._velocities(schedule)]
+        return [self._steps(), *parameters, *kept, *constants]
+
+
+def _gradients(buckets: Sequence[Bucket]) -> list[Var]:
+    return [var for bucket in buckets for var in bucket.vars]

@@ -1,0 +1,43 @@
+"""Small programs that run in a plan's scopes, beside its own two."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from ..ir import Program, adapter_for
+from ..lowering import Lowering, lowering_for
+from ..plan import Plan
+
+
+def require_plan(plan: object) -> None:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be what transpile() returned, not {type(plan).__name__}.")
+
+
+def executor_for(plan: Plan) -> Any:
+    on_device = plan._decisions.library not in (None, "gloo")
+    return paddle.static.Executor(None if on_device else paddle.CPUPlace())
+
+
+def broadcast_program(plan: Plan, root: int, names: Sequence[str] | None = None) -> Program:
+    program = adapter_for(plan.main_program).new_program()
+    with _lowering(plan, program) as lowering:
+        lowering.broadcast(plan._decisions.broadcast if names is None else names, root)
+        lowering.retake_snapshots()
+    return program
+
+
+def averaging_program(plan: Plan, names: Sequence[str]) -> Program:
+    program = adapter_for(plan.main_program).new_program()
+    with _lowering(plan, program) as lowering:
+        lowering.average(names)
+    return program
+
+
+@contextmanager
+def _lowering(plan: Plan, program: Program) -> Iterator[Lowering]:
+    assert plan._key is not None
+    with adapter_for(program).writing(program) as writer:
+        yield lowering_for(writer, plan._decisions, plan._cluster, plan._key)
