@@ -1,7 +1,13 @@
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import ROOT, fleetrun, free_ports
+from harness import ROOT, clean_env, fleetrun, free_ports
+
+
+def accuracy(log):
+    return float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1])
 
 
 def test_the_language_model_learns_under_the_launcher(tmp_path):
@@ -17,7 +23,7 @@ def test_the_language_model_learns_under_the_launcher(tmp_path):
 def test_the_digits_train_on_one_rank_under_the_launcher(tmp_path):
     [log] = fleetrun(1, tmp_path, ROOT / "examples/digits.py", "--epochs", 10)
     assert "nothing is sent" in log
-    assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) >= 95
+    assert accuracy(log) >= 95
 
 
 def test_two_launchers_train_as_two_hosts(tmp_path):
@@ -32,4 +38,17 @@ def test_two_launchers_train_as_two_hosts(tmp_path):
     with ThreadPoolExecutor() as pool:
         [log, _], _ = pool.map(host, ["127.0.0.2", "127.0.0.3"])
     assert "shm in each of 2 hosts, gloo between them" in log
-    assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) >= 95
+    assert accuracy(log) >= 95
+
+
+def test_the_digits_train_under_local_sgd(tmp_path):
+    logs = fleetrun(2, tmp_path, ROOT / "examples/digits_local_sgd.py", "--epochs", 15)
+    assert "k_steps=8" in logs[0]
+    assert accuracy(logs[0]) >= 95
+
+
+def test_the_digits_train_on_threads_with_no_launcher():
+    script = [sys.executable, ROOT / "examples/digits_threads.py", "--threads=3", "--epochs=15"]
+    output = subprocess.check_output(script, env=clean_env(), text=True)
+    assert "threads=3" in output
+    assert accuracy(output) >= 95
