@@ -68,6 +68,7 @@ class SingleProcessMultiThread(_Threaded):
         super().__init__(1, threads, None, backend, timeout)
         self.fuse_allreduce = _switch("PADDLE_FUSE_ALLREDUCE")
         self.loss_scale = _switch("PADDLE_LOSS_SCALE")
+        self.gpu_nums = self.threads
 
     def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
         options: Options = {
