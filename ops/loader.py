@@ -59,7 +59,8 @@ def _compiler_arguments() -> list[str]:
     root = Path(paddle.__file__).parent
     folders = (root / "base", root / "libs", _PACKAGE)
     # Paddle has spread itself over these libraries differently in each version.
-    libraries = [name for name in ("phi_core", "common") if (root / f"libs/lib{name}.so").exists()]
+    known = ("phi_core", "phi", "common")
+    libraries = [name for name in known if (root / f"libs/lib{name}.so").exists()]
     return [
         *("-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"),
         *("-DPADDLE_NO_PYTHON", "-DPADDLE_WITH_CUSTOM_KERNEL"),
