@@ -5,8 +5,8 @@ fleetrun --host 127.0.0.1 --nproc_per_node 2 examples/digits.py
 
 import argparse
 
+import digits_model
 import paddle
-from digits_model import build_training, print_accuracy, shares
 from tqdm import trange
 
 from paddle_collective.transpiler import GradAllReduce
@@ -16,7 +16,7 @@ parser.add_argument("--epochs", type=int, default=30)
 parser.add_argument("--batch", type=int, default=32, help="images a rank a step")
 args = parser.parse_args()
 
-loss = build_training()
+loss = digits_model.build_training()
 plan = GradAllReduce().transpile()
 if plan.rank == 0:
     print(plan.explain(), flush=True)
@@ -25,10 +25,10 @@ exe = paddle.static.Executor(paddle.CPUPlace())
 exe.run(paddle.static.default_startup_program())
 progress = trange(args.epochs, unit="epoch", disable=plan.rank != 0)
 for epoch in progress:
-    for feeds in shares(epoch, args.batch, plan.size):
+    for feeds in digits_model.shares(epoch, args.batch, plan.size):
         [value] = exe.run(feed=feeds[plan.rank], fetch_list=[loss])
     progress.set_postfix(loss=f"{value:.4f}", refresh=False)
 
 # The replicas are identical, so one of them evaluates.
 if plan.rank == 0:
-    print_accuracy()
+    digits_model.print_accuracy()

@@ -5,8 +5,8 @@ fleetrun --host 127.0.0.1 --nproc_per_node 2 examples/digits_local_sgd.py
 
 import argparse
 
+import digits_model
 import paddle
-from digits_model import build_training, print_accuracy, shares
 from tqdm import trange
 
 from paddle_collective.transpiler import LocalSGD, synchronize
@@ -17,7 +17,7 @@ parser.add_argument("--batch", type=int, default=32, help="images a rank a step"
 parser.add_argument("--k-steps", type=int, default=8, help="steps from one meeting to the next")
 args = parser.parse_args()
 
-loss = build_training()
+loss = digits_model.build_training()
 # Replicas move apart fastest at the start, so they meet after each of the first 20 steps.
 plan = LocalSGD(k_steps=args.k_steps, begin_step=20).transpile()
 if plan.rank == 0:
@@ -27,11 +27,11 @@ exe = paddle.static.Executor(paddle.CPUPlace())
 exe.run(paddle.static.default_startup_program())
 progress = trange(args.epochs, unit="epoch", disable=plan.rank != 0)
 for epoch in progress:
-    for feeds in shares(epoch, args.batch, plan.size):
+    for feeds in digits_model.shares(epoch, args.batch, plan.size):
         [value] = exe.run(feed=feeds[plan.rank], fetch_list=[loss])
     progress.set_postfix(loss=f"{value:.4f}", refresh=False)
 
 # The last step may fall between two meetings. Every rank calls this, and then all are identical.
 synchronize(plan)
 if plan.rank == 0:
-    print_accuracy()
+    digits_model.print_accuracy()

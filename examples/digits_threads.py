@@ -7,7 +7,7 @@ Under fleetrun, every rank runs that many threads.
 
 import argparse
 
-from digits_model import build_training, print_accuracy, shares
+import digits_model
 from tqdm import trange
 
 from paddle_collective.transpiler import Replicas, SingleProcessMultiThread
@@ -18,7 +18,7 @@ parser.add_argument("--batch", type=int, default=32, help="images a thread a ste
 parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
 
-loss = build_training()
+loss = digits_model.build_training()
 plan = SingleProcessMultiThread(threads=args.threads).transpile()
 if plan.rank == 0:
     print(plan.explain(), flush=True)
@@ -26,10 +26,10 @@ if plan.rank == 0:
 with Replicas(plan) as replicas:  # runs the startup program
     progress = trange(args.epochs, unit="epoch", disable=plan.rank != 0)
     for epoch in progress:
-        for feeds in shares(epoch, args.batch, plan.size * args.threads):
+        for feeds in digits_model.shares(epoch, args.batch, plan.size * args.threads):
             [value], *_ = replicas.run(feeds[plan.rank :: plan.size], fetch_list=[loss])
         progress.set_postfix(loss=f"{value:.4f}", refresh=False)
 
 # The replicas are identical, so one of them evaluates.
 if plan.rank == 0:
-    print_accuracy(replicas.scopes[0])
+    digits_model.print_accuracy(replicas.scopes[0])

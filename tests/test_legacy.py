@@ -49,6 +49,13 @@ def test_sparse_embeddings_under_lazy_adam_equal_one_process(job):
 
 
 @ON_BOTH
+def test_a_sparse_embedding_under_plain_adam_equals_one_process(job):
+    (found, expected), (other, _) = job.of["sparse_under_plain_adam"]
+    assert error(found, expected) <= 1e-10
+    assert_identical([found, other])
+
+
+@ON_BOTH
 def test_sparse_gradients_stay_sparse_on_the_wire(job):
     for sent, explanation in job.of["sparse_on_the_wire"]:
         # Each of the two tables has 1,600,000 bytes.

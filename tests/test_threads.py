@@ -81,7 +81,7 @@ def test_synchronize_averages_the_statistics_of_all_threads(job):
 
 
 def test_one_executor_is_sent_to_replicas(job):
-    for message in job.of["uses_one_executor"]:
+    for message in chain(*job.of["uses_one_executor"]):
         assert "transpiled for 2 threads" in message
         assert "with Replicas(plan)" in message
 
@@ -180,10 +180,21 @@ def test_misuse_of_replicas_is_explained():
                 training.replicas.run(feeds)
         with pytest.raises(RuntimeError, match="already has open Replicas"):
             Replicas(training.plan).__enter__()
-        training.train([0])
+        feeds = training.shares(models.batch(0))
+        assert training.replicas.run(feeds, None) == [[], []]
+    with pytest.raises(RuntimeError, match="over what they have learned"):
+        training.replicas.__enter__()
     plan = Training("batch_norm").transpile(ON_PAPER, rewriter=MultiThread, threads=2).plan
     with pytest.raises(RuntimeError, match="inside `with Replicas"):
         synchronize(plan)
+
+
+def test_weights_in_the_global_scope_draw_a_warning():
+    loaded = Training().start()
+    training = ThreadedTraining().transpile(rewriter=MultiThread, threads=2)
+    warned = pytest.warns(RuntimeWarning, match="do not see weights that were loaded there")
+    with training.started(), paddle.static.scope_guard(loaded.scope), warned:
+        training.train([0])
 
 
 def test_replicas_of_one_thread_train_as_one_process():

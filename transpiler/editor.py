@@ -65,7 +65,9 @@ class Editor:
         """Make each sparse gradient from all replicas' rows. This moves some backward ops."""
         sparse = (gradient for gradient in self._training.gradients if gradient.var.sparse)
         for number, gradient in enumerate(sparse):
-            self._at(gradient.ready).gather_rows(number, row_producers(gradient))
+            is_padded = any(op.needs_last_row for op in gradient.parameter.writers)
+            extra_row = gradient.type.shape[0] - 1 if is_padded else -1
+            self._at(gradient.ready).gather_rows(number, row_producers(gradient), extra_row)
 
     def update_only_when_due(self) -> None:
         """This moves the update's ops, so nothing can be placed among them afterwards."""

@@ -102,10 +102,24 @@ void all_reduce_wait(Tensor& handle, Tensors& gradients, int bucket) {
   });
 }
 
+// Adds zeros to the end, and returns where they are.
+char* extend(pdc::Tensor& tensor, size_t bytes) {
+  const pdc::Tensor shorter =
+      std::exchange(tensor, pdc::new_tensor(tensor.bytes + bytes, tensor.dtype));
+  char* added = std::copy_n(shorter.data, shorter.bytes, tensor.data);
+  std::fill_n(added, bytes, 0);
+  return added;
+}
+
 // `rows` alternates between ids and their gradients. The results have other names than these.
-void gather_rows(Tensor& handle, Tensors& rows, int table) {
+void gather_rows(Tensor& handle, Tensors& rows, int table, int64_t extra_row) {
   with_replica(handle, [&](auto& replica) {
-    const std::vector<pdc::Tensor> all = replica.gather_rows(table, core_tensors(rows));
+    std::vector<pdc::Tensor> all = replica.gather_rows(table, core_tensors(rows));
+    if (extra_row >= 0) {
+      const size_t id_bytes = phi::SizeOf(rows[0].dtype());
+      std::memcpy(extend(all[0], id_bytes), &extra_row, id_bytes);  // the low bytes come first
+      extend(all[1], rows[1].shape().back() * phi::SizeOf(rows[1].dtype()));
+    }
     for (size_t i = 0; i < rows.size(); ++i) {
       const int64_t width = i % 2 == 0 ? 1 : rows[i].shape().back();
       const int64_t height = all[i].bytes / phi::SizeOf(rows[i].dtype()) / width;
@@ -221,7 +235,7 @@ PDC_WRITING_OP(average);
 PDC_WRITING_OP(begin_step);
 PDC_READING_OP(all_reduce_start).Attrs({"bucket: int", "keep_memory: bool"});
 PDC_WRITING_OP(all_reduce_wait).Attrs({"bucket: int"});
-PDC_WRITING_OP(gather_rows).Attrs({"table: int"});
+PDC_WRITING_OP(gather_rows).Attrs({"table: int", "extra_row: int64_t"});
 PDC_READING_OP(gather_turns);
 PDC_WRITING_OP(take_turn).Attrs({"turn: int"});
 PDC_READING_OP(end_step);

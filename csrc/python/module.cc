@@ -10,6 +10,7 @@ NB_MODULE(_core, module) {
       .value("TRAINING", pdc::Stage::kTraining);
   module.def("stage_of", &pdc::stage_of);
   module.def("expect_threads", &pdc::expect_threads);
+  module.def("set_threads_run", &pdc::set_threads_run);
   module.def("ops_begun", &pdc::ops_begun);
   module.def("fail_team", &pdc::fail_team);
   module.def("leave_jobs", &pdc::leave_jobs);

@@ -86,6 +86,31 @@ def sparse_embeddings():
     return results
 
 
+@scenario
+def sparse_under_plain_adam():
+    def small_table(*names):
+        table = nn.Embedding(20, 6, sparse=True)
+        found, *unused = (table(paddle.static.data(name, [-1], "int32")) for name in names)
+        logits = nn.Linear(6, models.CLASSES)(found + unused[0] * 0.0 if unused else found)
+        return nn.functional.cross_entropy(logits, paddle.static.data("y", [-1], "int64"))
+
+    def batch(step):
+        # The highest id varies, so that Paddle would find an earlier step's behind this one's.
+        ids = np.random.default_rng(step).integers(20 - step % 4 * 5, size=12)
+        return {"ids": ids, "last": np.full(12, 19), "y": models.batch(step)["y"]}
+
+    def adam():
+        # Paddle adds it in one place for the rows that it is given, and in another for the rest.
+        return paddle.optimizer.Adam(0.01, epsilon=1e-30)
+
+    training = started(lambda: small_table("ids"), adam, "float64")
+    # One process is safe if it always looks up the last row too.
+    alone = Training(lambda: small_table("ids", "last"), adam, "float64").start()
+    for name, value in training.parameters().items():
+        alone.set(name, value)
+    return [each.train(range(200), batch).parameters() for each in (training, alone)]
+
+
 def bytes_sent():
     """Through this process's TCP sockets, as the kernel has counted them."""
     total = 0

@@ -95,7 +95,11 @@ def synchronizes():
 
 @scenario
 def uses_one_executor():
-    return outcome(transpiled().start)
+    with transpiled().started() as training:
+        feed = training.shares(training.share(models.batch(0)))[0]
+        in_a_step = outcome(lambda: Training.run(training, feed))
+        training.train([0])
+    return outcome(transpiled().start), in_a_step
 
 
 @scenario

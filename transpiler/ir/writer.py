@@ -91,8 +91,11 @@ class Writer(Protocol):
 
     def update_is_due(self, handle: Var) -> Var: ...
 
-    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int) -> None:
-        """Move the ops that make a sparse gradient here, and give them all replicas' rows."""
+    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
+        """Move the ops that make a sparse gradient here, and give them all replicas' rows.
+
+        Unless it is -1, `extra_row` is among them too, with zeros.
+        """
 
     # Paddle's ops. Only `assign` changes its operands.
 

@@ -39,8 +39,8 @@ class OwnOps(Lowering):
     def wait(self, number: int, bucket: Bucket) -> None:
         self._add(OpType.ALL_REDUCE_WAIT, bucket.vars, bucket=number)
 
-    def gather_rows(self, number: int, ops: Sequence[Op]) -> None:
-        self.writer.gather_rows(self._handle(), ops, number)
+    def gather_rows(self, number: int, ops: Sequence[Op], extra_row: int) -> None:
+        self.writer.gather_rows(self._handle(), ops, number, extra_row)
 
     def gather_turns(self, buckets: Sequence[Bucket]) -> None:
         self._add(OpType.GATHER_TURNS, _gradients(buckets))

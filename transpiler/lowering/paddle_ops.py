@@ -148,7 +148,7 @@ class PaddleOps(Lowering):
     def end_step(self, watched: Sequence[Var]) -> None:
         """Nothing is left open."""
 
-    def gather_rows(self, number: int, ops: Sequence[Op]) -> None:
+    def gather_rows(self, number: int, ops: Sequence[Op], extra_row: int) -> None:
         raise TranspileError(
             f"the gradient of `{self._decisions.sparse[number]}` is sparse, and Paddle's own "
             "collectives cannot send that. Build the embedding with sparse=False, or on the CPU "

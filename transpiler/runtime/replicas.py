@@ -1,10 +1,12 @@
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, ClassVar
 
 import paddle
 
-from ...ops._core import expect_threads, fail_team, ops_begun
+from ...ops._core import expect_threads, fail_team, ops_begun, set_threads_run
+from ..analysis import Role
 from ..ir import Program, adapter_for
 from ..plan import Plan
 from .programs import broadcast_program, executor_for, require_plan
@@ -28,6 +30,7 @@ class Replicas:
         self._key = plan._key or ""
         self._ir = adapter_for(plan.main_program)
         self.scopes = [paddle.static.Scope() for _ in range(plan._decisions.threads)]
+        self._was_opened = False
 
     def __enter__(self) -> "Replicas":
         plan = self._plan
@@ -35,6 +38,13 @@ class Replicas:
             raise RuntimeError(
                 "this plan already has open Replicas. Use those, or close them first."
             )
+        if self._was_opened:
+            raise RuntimeError(
+                "opening these Replicas again would run the startup program over what they have "
+                "learned. Keep the whole training in one `with` block, or start afresh with a new "
+                "Replicas(plan)."
+            )
+        self._was_opened = True
         self._executors = [executor_for(plan) for _ in self.scopes]
         self._pool = ThreadPoolExecutor(len(self.scopes), "replica")
         self._compiled: set[Hashable] = set()
@@ -59,7 +69,7 @@ class Replicas:
         self._executors.clear()
 
     def run(
-        self, feeds: Iterable[Mapping[str, Any]], fetch_list: Sequence[Any] = ()
+        self, feeds: Iterable[Mapping[str, Any]], fetch_list: Sequence[Any] | None = ()
     ) -> list[list[Any]]:
         """Run one step on every thread, each with its own feed, and return what each fetched.
 
@@ -73,7 +83,11 @@ class Replicas:
                 f"feeds must be a list of {len(self.scopes)} dicts, one for each thread. "
                 "Give each its own share of the batch."
             )
-        fetch = list(fetch_list) if isinstance(fetch_list, list | tuple) else [fetch_list]
+        if not isinstance(fetch_list, list | tuple):
+            fetch_list = [] if fetch_list is None else [fetch_list]
+        fetch = list(fetch_list)
+        if not self._compiled:
+            self._warn_of_weights_elsewhere()
         main = self._plan.main_program
         for scope in self.scopes:
             self._ir.follow_scheduler(main, scope, self._executors[0].place)
@@ -88,6 +102,20 @@ class Replicas:
         self._compiled.add(form)
         return results
 
+    def _warn_of_weights_elsewhere(self) -> None:
+        """Paddle loads into the global scope by default, and no thread looks there."""
+        default = paddle.static.global_scope()
+        name = self._plan._decisions.with_role(Role.TRAINED)[0]
+        if default.find_var(name) and not any(default is own for own in self.scopes):
+            warnings.warn(
+                f"the global scope has `{name}`, but Replicas train in scopes of their own, and "
+                "do not see weights that were loaded there. Load them inside `with "
+                "paddle.static.scope_guard(replicas.scopes[0]):`, and then call "
+                "broadcast_parameters(plan).",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
     def _run_once(self, program: Program) -> None:
         def run(thread: int) -> Any:
             return executor_for(self._plan).run(program, scope=self.scopes[thread])
@@ -99,6 +127,7 @@ class Replicas:
             return [work(0)]
         futures: list[Future[Any]] = []
         try:
+            set_threads_run(self._key, True)
             for thread in range(len(self.scopes)):
                 begun = ops_begun(self._key, thread)
                 futures.append(self._pool.submit(work, thread))
@@ -118,3 +147,5 @@ class Replicas:
                 fail_team(self._key, f"a step was abandoned after {cause}. {way_out}")
                 wait(futures)
             raise
+        finally:
+            set_threads_run(self._key, False)

@@ -60,6 +60,7 @@ class Seat {
   Seat(std::shared_ptr<Team> team, int thread) : team_(std::move(team)), thread_(thread) {}
 
   Channel& channel() const { return team_->channel(); }
+  int threads() const { return team_->threads(); }
   int thread() const { return thread_; }
   int replica() const { return first_of(channel().job().rank) + thread_; }
   int replicas() const { return first_of(channel().job().size()); }

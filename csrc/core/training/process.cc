@@ -15,6 +15,7 @@ struct Process {
     Stage stage = Stage::kNotStarted;
     std::weak_ptr<Team> team;  // the newest
     int free_seats = 0;
+    bool threads_run = false;
     std::map<int, uint64_t> ops_begun;  // by thread
   };
   struct Entry {
@@ -70,6 +71,13 @@ void report_abandoned_steps(const std::string& key) {
   }
 }
 
+[[noreturn]] void refuse_one_executor(int threads) {
+  throw CommunicationError(
+      text("this program was transpiled for ", threads,
+           " threads, so one Executor cannot run it. Use `with Replicas(plan) as replicas:` and "
+           "replicas.run(), or pass threads=1."));
+}
+
 std::shared_ptr<Replica> find(int64_t handle, Stage reached) {
   refuse_in_forked_child();
   std::lock_guard lock(process().mutex);
@@ -80,6 +88,9 @@ std::shared_ptr<Replica> find(int64_t handle, Stage reached) {
         "after transpile() and before loading weights or training.");
   }
   const auto& [replica, plan] = found->second;
+  const int threads = replica->seat().threads();
+  if (reached == Stage::kTraining && threads > 1 && !plan->threads_run)
+    refuse_one_executor(threads);
   plan->stage = std::max(plan->stage, reached);
   ++plan->ops_begun[replica->seat().thread()];
   return replica;
@@ -89,13 +100,7 @@ Seat take_seat(const Membership& membership) {
   std::unique_lock lock(process().mutex);
   Process::Plan& plan = process().plans[membership.key];
   if (membership.threads == 1) plan.free_seats = 1;
-  if (plan.free_seats == 0) {
-    throw CommunicationError(
-        text("this program was transpiled for ", membership.threads,
-             " threads, so one Executor "
-             "cannot run it. Use `with Replicas(plan) as replicas:` and replicas.run(), or pass "
-             "threads=1."));
-  }
+  if (plan.free_seats == 0) refuse_one_executor(membership.threads);
   const int thread = membership.threads - plan.free_seats--;
   if (thread > 0) return {std::shared_ptr<Team>(plan.team), thread};
   lock.unlock();
@@ -146,6 +151,11 @@ Stage stage_of(const std::string& key) {
 void expect_threads(const std::string& key, int threads) {
   std::lock_guard lock(process().mutex);
   process().plans[key].free_seats = threads;
+}
+
+void set_threads_run(const std::string& key, bool run) {
+  std::lock_guard lock(process().mutex);
+  process().plans[key].threads_run = run;
 }
 
 uint64_t ops_begun(const std::string& key, int thread) {

@@ -30,6 +30,8 @@ Stage stage_of(const std::string& key);
 
 // For a plan with several threads. The next `threads` replicas that open form a new team.
 void expect_threads(const std::string& key, int threads);
+// A step that begins while they do not all run would wait for the others in vain.
+void set_threads_run(const std::string& key, bool run);
 // How many ops a thread of the plan's newest team has begun.
 uint64_t ops_begun(const std::string& key, int thread);
 // Ends the waits of that team's threads, and fails it on all ranks.

@@ -106,6 +106,7 @@ class _Reader:
         if "param" in slots and "grad" in slots:
             op.updates = tuple(zip(slots["param"], slots["grad"], strict=True))
             op.masters = tuple(slots.get("masterparam", ()))
+            op.needs_last_row = type_ in ("adam", "adamw") and not desc.attr("lazy_mode")
         elif "batch_norm" in type_ and not op.backward:
             op.statistics = (*slots["mean"], *slots["variance"])
         elif type_.startswith("lookup_table") and op.backward:

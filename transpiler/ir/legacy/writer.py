@@ -32,6 +32,7 @@ _SETTERS = {
     core.AttrType.FLOAT: "_set_float32_attr",
     core.AttrType.INT: "_set_int32_attr",
     core.AttrType.INTS: "_set_int32s_attr",
+    core.AttrType.LONG: "_set_int64_attr",
     core.AttrType.LONGS: "_set_int64s_attr",
     core.AttrType.STRING: "_set_str_attr",
     core.AttrType.STRINGS: "_set_strs_attr",
@@ -199,7 +200,7 @@ class LegacyWriter:
         self._add(OpType.UPDATE_IS_DUE.value, {"Handle": [handle.address]}, {"Due": [due]})
         return Var(due)
 
-    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int) -> None:
+    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
         lookups = [self._ops[op.address] for op in ops if op.looks_up_rows]
         slots = list(itertools.product(lookups, ("Ids", "Out@GRAD")))
         own = [lookup.input(slot)[0] for lookup, slot in slots]
@@ -209,6 +210,7 @@ class LegacyWriter:
             {"Handle": [handle.address], "X@VECTOR": own},
             {"HandleOut": [handle.address], "Out@VECTOR": gathered},
             table=table,
+            extra_row=extra_row,
         )
         self.move(ops)
         for (lookup, slot), name in zip(slots, gathered, strict=True):

@@ -167,7 +167,7 @@ class PirWriter:
     def update_is_due(self, handle: Var) -> Var:
         return Var(_C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, handle.address)[0])
 
-    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int) -> None:
+    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
         raise NotImplementedError("the reader finds no sparse gradients in PIR")
 
     def assign(self, source: Var, target: Var) -> None:
