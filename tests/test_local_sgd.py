@@ -41,7 +41,8 @@ def test_weights_loaded_on_one_rank_raise_at_the_first_meeting(job):
 def test_a_broadcast_takes_new_snapshots(job):
     for rank, (loaded, runs) in enumerate(job.of["broadcasts_in_mid_training"]):
         expected = oracle.local_sgd(loaded, "sgd", BATCHES, 2, k_steps=4, outer_lr=0.7)[rank]
-        for snapshot, found in runs:
+        for snapshot, found, last_snapshot in runs:
+            np.testing.assert_array_equal(last_snapshot, found["linear_0.w_0"])
             np.testing.assert_array_equal(snapshot, loaded["linear_0.w_0"])
             assert error(found, expected) <= 1e-10
 

@@ -154,24 +154,27 @@ Tensors update_is_due(const Tensor& handle) {
   return {pdc::tensor_over(due.get(), {1}, phi::DataType::BOOL, due)};
 }
 
-// LocalSGD's ops take the step counter, the parameters, their snapshots, their velocities if there
-// are any, and the constants, all in one list: Paddle prints each list of a program at every step.
-struct LocalOperands {
-  LocalOperands(const Tensors& all, int parameters, bool has_velocities)
-      : steps(*pdc::dense(all.at(0)).data<int64_t>()) {
+// Paddle prints every operand of a program at every step, so LocalSGD's snapshots, and then its
+// velocities if there are any, are handed over just once.
+void keep_local_state(Tensor& handle, const Tensors& all, int parameters) {
+  with_replica(handle, [&](auto& replica) {
     const std::vector<pdc::Tensor> tensors = core_tensors(all);
-    auto next = tensors.begin() + 1;
-    const auto take = [&](size_t count) {
-      next += count;
-      return std::vector<pdc::Tensor>(next - count, next);
-    };
-    state = {take(parameters), take(parameters), take(has_velocities ? parameters : 0)};
-    constants = take(tensors.end() - next);
+    const auto middle = tensors.begin() + parameters;
+    replica.keep({tensors.begin(), middle}, {middle, tensors.end()});
+  });
+}
+
+// For the same reason its steps have one list: the step counter, the parameters and the constants.
+struct LocalOperands {
+  LocalOperands(const Tensors& all, int count)
+      : steps(*pdc::dense(all.at(0)).data<int64_t>()), parameters(core_tensors(all)) {
+    constants.assign(parameters.begin() + 1 + count, parameters.end());
+    parameters.resize(1 + count);
+    parameters.erase(parameters.begin());
   }
 
   int64_t& steps;
-  pdc::LocalState state;
-  std::vector<pdc::Tensor> constants;
+  std::vector<pdc::Tensor> parameters, constants;
 };
 
 // Paddle's float attributes have only 32 bits.
@@ -181,12 +184,11 @@ double parsed(const std::string& number) {
   return value;
 }
 
-// Only end_local_step reads the snapshots that this writes, and the token orders the two.
 void begin_local_step(Tensor& handle, const Tensors& all, int parameters) {
   reporting([&] {
     const auto replica = pdc::find_replica_for_step(number_in(handle));
-    const LocalOperands operands(all, parameters, false);
-    replica->begin_local_step(operands.steps, operands.state);
+    LocalOperands operands(all, parameters);
+    replica->begin_local_step(operands.steps, std::move(operands.parameters));
   });
 }
 
@@ -194,9 +196,9 @@ void end_local_step(Tensor& handle, Tensors& all, int parameters, int k_steps, i
                     const std::string& outer_lr, const std::string& outer_momentum) {
   with_replica(handle, [&](auto& replica) {
     const pdc::OuterOptimizer outer{parsed(outer_lr), parsed(outer_momentum)};
-    LocalOperands operands(all, parameters, outer.momentum != 0);
-    replica.end_local_step(operands.steps, {k_steps, begin_step, outer}, operands.state,
-                           std::move(operands.constants));
+    LocalOperands operands(all, parameters);
+    replica.end_local_step(operands.steps, {k_steps, begin_step, outer},
+                           std::move(operands.parameters), std::move(operands.constants));
   });
 }
 
@@ -239,6 +241,7 @@ PDC_WRITING_OP(gather_rows).Attrs({"table: int", "extra_row: int64_t"});
 PDC_READING_OP(gather_turns);
 PDC_WRITING_OP(take_turn).Attrs({"turn: int"});
 PDC_READING_OP(end_step);
+PDC_READING_OP(keep_local_state).Attrs({"parameters: int"});
 PDC_READING_OP(begin_local_step).Attrs({"parameters: int"});
 PDC_WRITING_OP(end_local_step)
     .Attrs({"parameters: int", "k_steps: int", "begin_step: int", "outer_lr: std::string",

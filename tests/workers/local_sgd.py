@@ -57,7 +57,8 @@ def broadcasts_in_mid_training():
             set_all(training, pretrained())
         broadcast_parameters(training.plan, root=1, scope=training.scope)
         snapshot = training.get(LocalSGD().snapshot_name("linear_0.w_0"))
-        results.append((snapshot, training.train().parameters()))
+        found = training.train().parameters()
+        results.append((snapshot, found, training.get(LocalSGD().snapshot_name("linear_0.w_0"))))
     return pretrained(), results
 
 

@@ -40,6 +40,7 @@ class OpType(str, enum.Enum):
     END_STEP = "pdc_end_step"
     FENCE = "pdc_fence"
     UPDATE_IS_DUE = "pdc_update_is_due"
+    KEEP_LOCAL_STATE = "pdc_keep_local_state"
     BEGIN_LOCAL_STEP = "pdc_begin_local_step"
     END_LOCAL_STEP = "pdc_end_local_step"
 
@@ -76,7 +77,7 @@ class Writer(Protocol):
     # Only in a startup program.
 
     def create(self, name: str, type_: TensorType) -> None:
-        """Put a variable of zeros in the scope."""
+        """Put a variable of zeros in the scope, where `from_scope` then finds it."""
 
     def comm_init(self, handle: str, **attributes: Any) -> None:
         """Put a handle in the scope, after all our earlier ops: programs may share a startup."""

@@ -42,6 +42,11 @@ class Lowering(ABC):
         """The user's variables, in any program but the main one."""
         return [self.writer.from_scope(name, self._decisions.types[name]) for name in names]
 
+    def create_state(self, state: dict[str, TensorType]) -> None:
+        """In the startup program: what the main program's lowering has asked for."""
+        for name, type_ in state.items():
+            self.writer.create(name, type_)
+
     def retake_snapshots(self) -> None:
         names = self._decisions.meeting
         for parameter, snapshot in zip(self.variables(names), self._snapshots(), strict=True):
@@ -51,15 +56,18 @@ class Lowering(ABC):
         self.state[name] = type_
         return self.writer.from_scope(name, type_)
 
-    def _beside_parameters(self, key: str) -> list[Var]:
-        types = self._decisions.types
-        return [self._kept(name + key, types[name]) for name in self._decisions.meeting]
+    def _beside_parameters(self, key: str) -> dict[str, TensorType]:
+        return {name + key: self._decisions.types[name] for name in self._decisions.meeting}
 
     def _snapshots(self) -> list[Var]:
-        return self._beside_parameters(SNAPSHOT_KEY)
+        return [self._kept(*each) for each in self._beside_parameters(SNAPSHOT_KEY).items()]
 
-    def _velocities(self, schedule: Schedule) -> list[Var]:
-        return self._beside_parameters("@OUTER_VELOCITY") if schedule.outer_momentum else []
+    def _velocity_types(self) -> dict[str, TensorType]:
+        has_momentum = self._decisions.options.get("outer_momentum")
+        return self._beside_parameters("@OUTER_VELOCITY") if has_momentum else {}
+
+    def _velocities(self) -> list[Var]:
+        return [self._kept(*each) for each in self._velocity_types().items()]
 
     def _steps(self) -> Var:
         return self._kept(handle_name(self._key) + STEPS_KEY, COUNTER)

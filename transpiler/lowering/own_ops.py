@@ -3,9 +3,9 @@ from typing import Any
 
 from ...ops.loader import load_ops
 from ..buckets import Bucket
-from ..ir.graph import Op, Var
+from ..ir.graph import Op, TensorType, Var
 from ..ir.writer import OpType
-from .lowering import Lowering, Schedule
+from .lowering import SNAPSHOT_KEY, Lowering, Schedule
 
 
 class OwnOps(Lowering):
@@ -20,6 +20,19 @@ class OwnOps(Lowering):
         # Threads run the startup program one after another, so Replicas broadcasts afterwards.
         if names and self._decisions.threads == 1:
             self.broadcast(names, 0)
+
+    def create_state(self, state: dict[str, TensorType]) -> None:
+        super().create_state(state | self._beside_parameters(SNAPSHOT_KEY) | self._velocity_types())
+        self._hand_over_local_state()
+
+    def retake_snapshots(self) -> None:
+        super().retake_snapshots()
+        self._hand_over_local_state()
+
+    def _hand_over_local_state(self) -> None:
+        if snapshots := self._snapshots():
+            kept = [*snapshots, *self._velocities()]
+            self._add(OpType.KEEP_LOCAL_STATE, kept, parameters=len(snapshots))
 
     def broadcast(self, names: Sequence[str], root: int) -> None:
         self._add(OpType.BROADCAST, self.variables(names), root=root)
@@ -57,7 +70,7 @@ class OwnOps(Lowering):
     def begin_local_step(
         self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
     ) -> None:
-        operands = self._local_operands(schedule, parameters, constants)
+        operands = [self._steps(), *parameters, *constants]
         self._add(OpType.BEGIN_LOCAL_STEP, operands, parameters=len(parameters))
 
     def end_local_step(
@@ -65,19 +78,13 @@ class OwnOps(Lowering):
     ) -> None:
         self._add(
             OpType.END_LOCAL_STEP,
-            self._local_operands(schedule, parameters, constants),
+            [self._steps(), *parameters, *constants],
             parameters=len(parameters),
             k_steps=schedule.k_steps,
             begin_step=schedule.begin_step,
             outer_lr=repr(schedule.outer_lr),
             outer_momentum=repr(schedule.outer_momentum),
         )
-
-    def _local_operands(
-        self, schedule: Schedule, parameters: Sequence[Var], constants: Sequence[Var]
-    ) -> list[Var]:
-        kept = [*self._snapshots(), *self._velocities(schedule)]
-        return [self._steps(), *parameters, *kept, *constants]
 
 
 def _gradients(buckets: Sequence[Bucket]) -> list[Var]:

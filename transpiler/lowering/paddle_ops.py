@@ -194,7 +194,7 @@ class PaddleOps(Lowering):
     def _meet(self, schedule: Schedule, variables: Sequence[Var]) -> None:
         types = self._types(self._decisions.meeting)
         binary = self.writer.binary
-        velocities = _packs(self._velocities(schedule), types) if schedule.outer_momentum else []
+        velocities = _packs(self._velocities(), types) if schedule.outer_momentum else []
         both = zip(_packs(variables, types), _packs(self._snapshots(), types), strict=True)
         for index, (parameters, snapshots) in enumerate(both):
             dtype, start = parameters.dtype, self._fuse(snapshots)

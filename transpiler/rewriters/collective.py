@@ -131,9 +131,9 @@ class Collective:
             verify(ir.read(trial), decisions.local, decisions.meeting)
             with ir.writing(startup) as writer, checking_arguments():
                 names = [name for name in decisions.broadcast if name in initialised]
-                lowering_for(writer, decisions, cluster, key).join(self.timeout, names)
-                for name, type_ in state.items():
-                    writer.create(name, type_)
+                lowering = lowering_for(writer, decisions, cluster, key)
+                lowering.join(self.timeout, names)
+                lowering.create_state(state)
             rewrite(main)
 
         startup._origin_program, main._origin_program = originals

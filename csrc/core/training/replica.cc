@@ -102,18 +102,23 @@ void Replica::gather_turns(const std::vector<Tensor>& gradients) {
   turns_.gather(seat_, call_in_step(Call::Kind::kAllGather), gradients);
 }
 
-void Replica::begin_local_step(int64_t steps, const LocalState& state) {
+LocalState Replica::local_state(std::vector<Tensor> parameters) const {
+  return {std::move(parameters), local_.snapshots, local_.velocities};
+}
+
+void Replica::begin_local_step(int64_t steps, std::vector<Tensor> parameters) {
   open_step();
   step_ = steps + 1;
   drift_.count_step();
   // Not in the startup program, because users load weights after that.
-  if (steps == 0) take_snapshots(state);
+  if (steps == 0) take_snapshots(local_state(std::move(parameters)));
 }
 
-void Replica::end_local_step(int64_t& steps, const Schedule& schedule, const LocalState& state,
-                             std::vector<Tensor> constants) {
+void Replica::end_local_step(int64_t& steps, const Schedule& schedule,
+                             std::vector<Tensor> parameters, std::vector<Tensor> constants) {
   const int64_t past_warm_up = ++steps - schedule.begin_step;
   if (past_warm_up > 0 && past_warm_up % schedule.k_steps != 0) return end_step();
+  const LocalState state = local_state(std::move(parameters));
   try {
     // The parameters differ by now, but where they started from must not.
     constants.insert(constants.end(), state.snapshots.begin(), state.snapshots.end());

@@ -38,6 +38,10 @@ class Replica {
   // Between steps.
   void broadcast(const std::vector<Tensor>& variables, int root_rank);
   void average(const std::vector<Tensor>& variables);
+  // Where LocalSGD has its snapshots and velocities from now on.
+  void keep(std::vector<Tensor> snapshots, std::vector<Tensor> velocities) {
+    local_ = {{}, std::move(snapshots), std::move(velocities)};
+  }
   // If the last step never ended, fails the communicator on all ranks.
   void report_abandoned_step();
 
@@ -54,8 +58,8 @@ class Replica {
   void end_step() { step_is_open_ = false; }
 
   // A step of LocalSGD. `steps` is the program's count of those that have ended.
-  void begin_local_step(int64_t steps, const LocalState& state);
-  void end_local_step(int64_t& steps, const Schedule& schedule, const LocalState& state,
+  void begin_local_step(int64_t steps, std::vector<Tensor> parameters);
+  void end_local_step(int64_t& steps, const Schedule& schedule, std::vector<Tensor> parameters,
                       std::vector<Tensor> constants);
 
   // For the ops' own use. It lives as long as the replica.
@@ -70,6 +74,7 @@ class Replica {
   void open_step();
   void fail_for_abandoned_step();
   void require_no_open_step();
+  LocalState local_state(std::vector<Tensor> parameters) const;
   Call call_in_step(Call::Kind kind, int bucket = -1) const;
 
   Seat seat_;
@@ -79,6 +84,7 @@ class Replica {
   std::vector<Bucket> buckets_;
   std::map<int, SparseRows> tables_;
   GradientTurns turns_;
+  LocalState local_;  // without the parameters, whose memory may change
   // Atomic, to notice a script that lets several threads into one scope.
   std::atomic<uint64_t> step_{0};
   std::atomic<bool> step_is_open_{false};

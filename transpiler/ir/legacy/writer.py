@@ -161,6 +161,7 @@ class LegacyWriter:
     def create(self, name: str, type_: TensorType) -> None:
         self._declare(name, type_)
         self._fill(name, type_, 0)
+        self._from_scope[name] = Var(name)
 
     def comm_init(self, handle: str, **attributes: Any) -> None:
         ours = [op.output("Handle") for op in self._ops if op.type == OpType.COMM_INIT]

@@ -129,6 +129,7 @@ class PirWriter:
         value.persistable = True
         # Not as a shadow output: each new executor would free that under the older ones.
         _pir_ops.set_parameter(value, name)
+        self._from_scope[name] = Var(_pir_ops.parameter(name))
 
     def comm_init(self, handle: str, **attributes: Any) -> None:
         ours = [op for op in self._ops if op.name().startswith("custom_op.pdc_")]
@@ -136,7 +137,6 @@ class PirWriter:
         [value] = _C_ops._run_custom_op(OpType.COMM_INIT.value, after, *attributes.values())
         self._set(handle, value)
         self._handle = handle
-        self._from_scope[handle] = Var(_pir_ops.parameter(handle))
 
     def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None:
         raise NotImplementedError("PIR has no op that makes a communicator")
