@@ -2,46 +2,17 @@
 
 import operator
 import os
-import shutil
-import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from pair import Host, Pair, interleave, median_of, verdict
+from link import can_make_link, slow_link
+from pair import Pair, interleave, median_of, verdict
 from workloads import CLASSES, Workload
 
 # The same bytes in few layers, whose last cannot overlap, and in many, which need more messages.
 MODELS = {"8 layers of 1024": (1024,) * 9, "32 layers of 512": (512,) * 33}
 STEPS = 2
-_SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
-
-
-def _run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
-
-
-@contextmanager
-def slow_link() -> Iterator[list[Host]]:
-    """Two new network namespaces that reach each other and nothing else."""
-    names = [f"pdc-bench-{os.getpid()}-{side}" for side in (0, 1)]
-    with ExitStack() as stack:
-        for name in names:
-            _run(f"ip netns add {name}")
-            stack.callback(_run, f"ip netns delete {name}")
-        _run(f"ip link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
-        hosts = [
-            Host(f"10.77.0.{side + 1}", "link0", ("ip", "netns", "exec", name))
-            for side, name in enumerate(names)
-        ]
-        for name, host in zip(names, hosts, strict=True):
-            _run(f"ip -n {name} address add {host.address}/24 dev link0")
-            _run(f"ip -n {name} link set link0 up")
-            _run(f"ip -n {name} link set lo up")
-            _run(f"tc -n {name} qdisc add dev link0 {_SHAPER}")
-        yield hosts
 
 
 def _pass_trials(pair: Pair, workload: Workload, *variants: str) -> dict:
@@ -59,10 +30,7 @@ def _busy_ms() -> float:
 
 
 def measure(rounds: int) -> None:
-    if os.geteuid() != 0 or not shutil.which("tc"):
-        print(
-            "\noverlap: NOT MEASURED. It makes network namespaces, which needs root and iproute2."
-        )
+    if not can_make_link("overlap"):
         return
     for name, widths in MODELS.items():
         _measure_model(name, Workload(256, (*widths, CLASSES)), rounds)

@@ -1,12 +1,17 @@
 """Training steps in Paddle: ours on a static program, and DataParallel in dygraph."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 import paddle
 from workloads import CLASSES, Workload
 
+from paddle_collective import transpiler
+
 RATE = 0.001
+
+_until_exit = ExitStack()
 
 
 def _network(workload: Workload):
@@ -37,15 +42,20 @@ def static_programs(workload: Workload, optimizer: Callable | None):
 
 
 def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
-    whole = variant in ("alone", "together")
+    whole = variant not in ("forward", "no update")
     startup, main, loss = static_programs(workload, paddle.optimizer.Momentum if whole else None)
     if variant == "no update":
         with paddle.static.program_guard(main, startup):
             paddle.static.append_backward(loss)
+    if variant == "two threads":
+        plan = transpiler.SingleProcessMultiThread(threads=2).transpile(startup, main)
+        replicas = _until_exit.enter_context(transpiler.Replicas(plan))
+        feeds = [_batch(workload, thread) for thread in range(2)]
+        return lambda: replicas.run(feeds, [loss])
     if variant == "together":
-        from paddle_collective.transpiler import GradAllReduce
-
-        GradAllReduce().transpile(startup, main)
+        transpiler.GradAllReduce().transpile(startup, main)
+    if variant.startswith("k_steps="):
+        transpiler.LocalSGD(k_steps=int(variant.partition("=")[2])).transpile(startup, main)
     exe, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
     exe.run(startup, scope=scope)
     feed = _batch(workload, rank)

@@ -1,4 +1,4 @@
-"""Two ranks of one engine, which sleep until they are asked to work."""
+"""Two ranks of one engine, or one, which sleep until they are asked to work."""
 
 import json
 import os
@@ -33,7 +33,7 @@ class Pair(ExitStack):
         for rank, host in enumerate(hosts):
             env = {
                 "PADDLE_TRAINER_ID": str(rank),
-                "PADDLE_TRAINERS_NUM": "2",
+                "PADDLE_TRAINERS_NUM": str(len(hosts)),
                 "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
                 "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
                 "PADDLE_MASTER": f"{hosts[0].address}:{ports[2]}",

@@ -47,6 +47,12 @@ def memory() -> dict[str, int]:
     return {"resident": resident, "peak": peak, "shared": shared}
 
 
+def sent() -> int:
+    """Bytes that this host's interface has sent, by the kernel's count."""
+    interface = Path("/sys/class/net", os.environ["GLOO_SOCKET_IFNAME"])
+    return int((interface / "statistics/tx_bytes").read_text())
+
+
 @functools.cache
 def _connection(address: str, port: int) -> socket.socket:
     if RANK == 0:
@@ -78,5 +84,5 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     for request in sys.stdin:
         name, *arguments = json.loads(request)
-        action = {"train": train, "memory": memory, "exchange": exchange}[name]
+        action = {"train": train, "memory": memory, "sent": sent, "exchange": exchange}[name]
         print(json.dumps(action(*arguments)), file=answers)

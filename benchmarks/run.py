@@ -2,12 +2,21 @@
 
 import argparse
 
+import local_sgd
 import memory
 import overlap
 import step_time
+import threads
 import transpile_time
 
-PARTS = {"step": step_time, "overlap": overlap, "memory": memory, "transpile": transpile_time}
+PARTS = {
+    "step": step_time,
+    "overlap": overlap,
+    "threads": threads,
+    "localsgd": local_sgd,
+    "memory": memory,
+    "transpile": transpile_time,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

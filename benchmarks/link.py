@@ -1,0 +1,43 @@
+"""A 1 Gbit link between two hosts on this machine."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from pair import Host
+
+_SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
+
+
+def can_make_link(part: str) -> bool:
+    if os.geteuid() == 0 and shutil.which("tc"):
+        return True
+    print(f"\n{part}: NOT MEASURED. It makes network namespaces, which needs root and iproute2.")
+    return False
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def slow_link() -> Iterator[list[Host]]:
+    """Two new network namespaces that reach each other and nothing else."""
+    names = [f"pdc-bench-{os.getpid()}-{side}" for side in (0, 1)]
+    with ExitStack() as stack:
+        for name in names:
+            _run(f"ip netns add {name}")
+            stack.callback(_run, f"ip netns delete {name}")
+        _run(f"ip link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        hosts = [
+            Host(f"10.77.0.{side + 1}", "link0", ("ip", "netns", "exec", name))
+            for side, name in enumerate(names)
+        ]
+        for name, host in zip(names, hosts, strict=True):
+            _run(f"ip -n {name} address add {host.address}/24 dev link0")
+            _run(f"ip -n {name} link set link0 up")
+            _run(f"ip -n {name} link set lo up")
+            _run(f"tc -n {name} qdisc add dev link0 {_SHAPER}")
+        yield hosts
