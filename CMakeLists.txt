@@ -16,6 +16,10 @@ add_library(paddle_collective_core SHARED ${CORE_SOURCES})
 target_include_directories(paddle_collective_core PUBLIC csrc)
 # No fused multiply-add: every kernel must round alike on every processor.
 target_compile_options(paddle_collective_core PRIVATE ${WARNINGS} -ffp-contract=off)
+# Most of the time to compile a file would go into these.
+target_precompile_headers(paddle_collective_core PUBLIC
+  <algorithm> <condition_variable> <deque> <functional> <future> <map> <memory> <set> <sstream>
+  <thread> <vector>)
 target_link_libraries(paddle_collective_core PUBLIC Threads::Threads)
 
 if(PDC_TESTS)

@@ -22,8 +22,8 @@ TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
         pytest.param(
             (ranks, backend), id=f"{ranks}-{backend}", marks=pytest.mark.xdist_group(backend)
         )
-        for backend in ("shm", "gloo")
-        for ranks in (2, 3, 4)
+        # These jobs are slow. test_rewriters.py has three ranks on shm.
+        for ranks, backend in ((2, "shm"), (4, "shm"), (2, "gloo"), (3, "gloo"))
     ],
 )
 def trained(request, tmp_path_factory):

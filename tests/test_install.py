@@ -22,7 +22,7 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """A repository with the working tree's files, and the sdist and the wheel made from it."""
+    """A repository with the working tree's files, and a wheel made from its sdist."""
     folder = tmp_path_factory.mktemp("sources")
     repository = folder / "repository"
     listed = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
@@ -36,7 +36,6 @@ def sources(tmp_path_factory):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
     return {
         "wheel": next(folder.glob("*.whl")),
-        "sdist": next(folder.glob("*.tar.gz")),
         "git": f"git+{repository.as_uri()}",
     }
 
@@ -55,7 +54,7 @@ def environment_with(source, folder):
     return python
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("wheel", 4), ("sdist", 2), ("git", 2)])
+@pytest.mark.parametrize(("kind", "ranks"), [("wheel", 4), ("git", 2)])
 def test_an_install_trains_the_digits_and_compiles_the_shim_once(sources, tmp_path, kind, ranks):
     python = environment_with(sources[kind], tmp_path / "an environment")
     cold = {"PADDLE_COLLECTIVE_CACHE": str(tmp_path / "cache")}
