@@ -18,6 +18,12 @@ def library_for_device() -> str:
     return _LIBRARIES.get(paddle.device.get_device().partition(":")[0], "xccl")
 
 
+def paddle_library(backend: str) -> str | None:
+    """What Paddle's own collective ops would run on, or None if ours are to be used."""
+    library = library_for_device()
+    return library if backend == "paddle" or (backend == "auto" and library != "gloo") else None
+
+
 def connect_device(library: str, ring: int, cluster: Cluster, timeout: float) -> None:
     """Make the ring that Paddle's collective ops look for, together with all other ranks."""
     if _stores and cluster.endpoints not in _stores:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 
 from .cluster import Cluster, whole_number
-from .paddle_devices import library_for_device
 
 BACKENDS = ("auto", "shm", "gloo", "paddle")
 DEFAULT_TIMEOUT = 600.0
@@ -43,12 +42,6 @@ def choose_threads(threads: int | str | None) -> int:
     if gpus := os.environ.get("FLAGS_selected_gpus", "").replace(",", " ").split():  # noqa: SIM112
         return len(gpus)
     return whole_number("CPU_NUM", os.environ.get("CPU_NUM") or 1, 1, MAX_THREADS)
-
-
-def paddle_library(backend: str) -> str | None:
-    """What Paddle's own collective ops would run on, or None if ours are to be used."""
-    library = library_for_device()
-    return library if backend == "paddle" or (backend == "auto" and library != "gloo") else None
 
 
 def memory_groups(backend: str, cluster: Cluster) -> tuple[int, ...]:

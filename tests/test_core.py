@@ -19,7 +19,7 @@ NAMES = [
 @pytest.fixture(scope="module", params=["address,undefined", "thread"])
 def program(request):
     build = ROOT / "build" / f"core-{request.param.partition(',')[0]}"
-    flags = f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize={request.param} -fno-sanitize-recover=all"
+    flags = f"-DCMAKE_CXX_FLAGS=-O0 -fsanitize={request.param} -fno-sanitize-recover=all"
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", build, "-GNinja", "-DPDC_TESTS=ON", flags], check=True
     )

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "core/base/error.h"
+#include "core/group/group.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "paddle/phi/core/distributed/gloo_comm_context.h"
 #include "paddle/phi/core/distributed/store/gloo_store.h"
@@ -132,6 +133,8 @@ class GlooTransport : public Transport {
   TcpBuffer* awaited_ = nullptr;
   bool aborted_ = false;
 };
+
+[[maybe_unused]] const bool kOffered = (network() = connect_gloo, true);
 
 }  // namespace
 

@@ -2,7 +2,7 @@
 // makes Paddle's executor run these ops in program order.
 #include <charconv>
 
-#include "core/training/process.h"
+#include "core/training/handles.h"
 #include "gloo_transport.h"
 #include "gradient_memory.h"
 #include "paddle/phi/api/ext/op_meta_info.h"

@@ -1,9 +1,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 
-#include "core/training/process.h"
+#include "core/control/process.h"
+#include "core/training/handles.h"
+#include "python/communicator.h"
 
 NB_MODULE(_core, module) {
+  // A communicator that is still open at exit is no fault.
+  nanobind::set_leak_warnings(false);
+  pdc::python::define_communicator(module);
   nanobind::enum_<pdc::Stage>(module, "Stage")
       .value("NOT_STARTED", pdc::Stage::kNotStarted)
       .value("STARTED", pdc::Stage::kStarted)

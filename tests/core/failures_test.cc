@@ -20,7 +20,7 @@ TEST(calls_of_different_sizes_fail_on_every_rank_showing_both) {
     const auto errors = Ranks(layout).run(
         [](int rank, Communicator& communicator) { average(communicator, rank == 2 ? 5000 : 4); });
     for (const auto& error : errors) {
-      CHECK(contains(error, "(4 x float32)") && contains(error, "(5000 x float32)"));
+      CHECK(contains(error, "(4 x float32, mean)") && contains(error, "(5000 x float32, mean)"));
     }
   }
 }

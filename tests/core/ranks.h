@@ -18,11 +18,12 @@ class MemoryNetwork {
  public:
   pdc::TransportFactory factory() {
     return [this](const pdc::TransportSetup& setup) {
-      setup.share(std::to_string(setup.member));
+      setup.share(std::to_string(++ports_));
+      std::vector<int> ports;
       for (int member = 0; member < setup.size; ++member) {
-        CHECK(setup.fetch(member) == std::to_string(member));
+        ports.push_back(std::stoi(setup.fetch(member)));
       }
-      return std::make_unique<Port>(*this, setup.member);
+      return std::make_unique<Port>(*this, ports, setup.member);
     };
   }
 
@@ -64,13 +65,15 @@ class MemoryNetwork {
   };
 
   struct Port : pdc::Transport {
-    Port(MemoryNetwork& network, int me) : network(network), me(me) {}
+    Port(MemoryNetwork& network, std::vector<int> ports, int member)
+        : network(network), ports(ports), me(ports[member]) {}
     std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
-      return std::make_unique<Half>(network, aborted, Key{me, to, tag}, const_cast<void*>(data),
-                                    bytes, true);
+      return std::make_unique<Half>(network, aborted, Key{me, ports[to], tag},
+                                    const_cast<void*>(data), bytes, true);
     }
     std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) override {
-      return std::make_unique<Half>(network, aborted, Key{from, me, tag}, data, bytes, false);
+      return std::make_unique<Half>(network, aborted, Key{ports[from], me, tag}, data, bytes,
+                                    false);
     }
     void abort() override {
       std::lock_guard lock(network.mutex_);
@@ -79,10 +82,12 @@ class MemoryNetwork {
     }
 
     MemoryNetwork& network;
+    std::vector<int> ports;  // by member
     int me;
     bool aborted = false;
   };
 
+  std::atomic<int> ports_{0};
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<Key, Half*> waiting_;
@@ -95,7 +100,7 @@ class Ranks {
     options.connect = network.factory();
     options.patience.timeout = pdc::Seconds(60);
     // Tiny, so that a few values already take many rounds and slices.
-    options.sizes = {256, 384, 4096};
+    options.sizes = {256, 384, 4096, 128};
     pdc::Job job;
     for (size_t rank = 0; rank < host_of.size(); ++rank) {
       job.endpoints.push_back("127.0.0.1:" + std::to_string(first_port + rank));
@@ -110,13 +115,14 @@ class Ranks {
   }
 
   // Runs body(rank, communicator) on every rank. Returns the text of each one's CommunicationError.
-  template <typename Body>
+  template <typename Member = pdc::Communicator, typename Body>
   std::vector<std::string> run(Body body) {
     std::vector<std::future<std::string>> threads;
     for (size_t rank = 0; rank < controls.size(); ++rank) {
       threads.push_back(std::async(std::launch::async, [&, rank]() -> std::string {
         try {
-          pdc::Communicator communicator(controls[rank], options);
+          Member communicator(std::make_shared<pdc::Channel>(controls[rank], options.patience),
+                              options);
           body(static_cast<int>(rank), communicator);
           return "";
         } catch (const pdc::CommunicationError& error) {
@@ -129,9 +135,9 @@ class Ranks {
     return errors;
   }
 
-  template <typename Body>
+  template <typename Member = pdc::Communicator, typename Body>
   void succeed(Body body) {
-    for (const std::string& error : run(body)) {
+    for (const std::string& error : run<Member>(body)) {
       if (!error.empty()) throw std::logic_error(error);
     }
   }

@@ -79,7 +79,7 @@ TEST(teams_average_add_up_and_broadcast_with_several_under_way) {
     // The largest is more than one piece.
     for (const size_t count : {0, 1, 33, 33'001}) {
       const Call calls[] = {mean_of(DType::kFloat64),
-                            {Call::Kind::kSum, DType::kFloat64},
+                            {Call::Kind::kAllReduce, DType::kFloat64, -1, -1, pdc::Op::kSum},
                             {Call::Kind::kBroadcast, DType::kByte, last}};
       std::vector<std::vector<double>> data(6, ramp(count, seat.replica()));
       std::vector<pdc::Team::Ticket> tickets;

@@ -10,6 +10,7 @@ import paddle
 
 from ...ops import settings
 from ...ops.cluster import Cluster, whole_number
+from ...ops.paddle_devices import paddle_library
 from ..analysis import Role, TrainingGraph, analyse
 from ..buckets import Bucket
 from ..decisions import BucketPlan, Decisions, Exchange, Options, VariablePlan
@@ -90,7 +91,7 @@ class Collective:
         self._refuse_paddle_hooks()
         with checking_arguments():
             cluster = self._describe_cluster(rank, endpoints, current_endpoint)
-            library = settings.paddle_library(self.backend)
+            library = paddle_library(self.backend)
             groups = settings.memory_groups("gloo" if library else self.backend, cluster)
         startup = (
             paddle.static.default_startup_program() if startup_program is None else startup_program

@@ -4,14 +4,14 @@ Training that bypasses our ops cannot be seen from inside them, so it is looked 
 """
 
 import atexit
-import multiprocessing.util
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 
-from ...ops._core import Stage, leave_jobs, stage_of
+from ...ops._core import Stage, stage_of
 from ...ops.cluster import under_launcher
+from ...ops.exiting import leave_jobs_at_exit
 from ..ir import adapter_for
 from ..plan import Plan
 
@@ -22,9 +22,7 @@ def prepare_for_exit(plan: Plan) -> None:
     if not _plans:
         atexit.register(_warn, os.getpid())
     _plans.append(plan)
-    if multiprocessing.parent_process():
-        # A forked child ends in os._exit(), which its peers would take for its death.
-        multiprocessing.util.Finalize(None, leave_jobs, exitpriority=0)
+    leave_jobs_at_exit()
 
 
 def _warn(pid: int) -> None:

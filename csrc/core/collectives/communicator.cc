@@ -6,9 +6,12 @@
 namespace pdc {
 
 Communicator::Communicator(std::shared_ptr<Control> control, const Options& options)
-    : channel_(std::make_shared<Channel>(std::move(control), options.patience)) {
+    : Communicator(std::make_shared<Channel>(std::move(control), options.patience), options) {}
+
+Communicator::Communicator(std::shared_ptr<Channel> channel, const Options& options)
+    : channel_(std::move(channel)) {
   try {
-    channel_->enter(channel_->start(), Call{});
+    channel_->enter(channel_->start(), Call{options.opening});
     require_agreement(*channel_, options.terms);
     hierarchy_.emplace(channel_, options.host_of, options.connect, options.sizes);
     channel_->finish();
@@ -22,7 +25,7 @@ Communicator::~Communicator() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   if (busy_) {
-    channel_->record_failure(text("rank ", channel_->job().rank, " abandoned a transfer."));
+    channel_->abandon();
     hierarchy_->abort();
   }
   lock.unlock();
@@ -33,12 +36,25 @@ Communicator::~Communicator() {
 Communicator::Ticket Communicator::start(Call call, Buffer buffer, std::shared_ptr<void> owner,
                                          Waiting waiting) {
   call.count = buffer.bytes() / size_of(call.dtype);
+  auto work = [call, buffer = std::move(buffer), owner = std::move(owner)](Hierarchy& ranks) {
+    ranks.run(call, buffer);
+  };
+  return start(call, std::move(work), waiting);
+}
+
+Communicator::Ticket Communicator::start(const Call& call, Work work, Waiting waiting) {
   std::unique_lock lock(mutex_);
   const Ticket ticket = channel_->start();
-  queue_.push_back({ticket, call, std::move(buffer), std::move(owner)});
+  queue_.push_back({ticket, call, std::move(work)});
   lock.unlock();
   if (waiting == Waiting::kLater || hierarchy_->spans_hosts()) has_work_.notify_one();
   return ticket;
+}
+
+bool Communicator::has_ended(Ticket ticket) {
+  if (hierarchy_->spans_hosts()) keep_watch();
+  std::lock_guard lock(mutex_);
+  return ended_ >= ticket;
 }
 
 void Communicator::wait(Ticket ticket) {
@@ -83,7 +99,7 @@ void Communicator::run_next(std::unique_lock<std::mutex>& lock) {
   bool succeeded = false;
   try {
     channel_->enter(task.ticket, task.call);
-    hierarchy_->run(task.call, task.buffer);
+    task.work(*hierarchy_);
     channel_->finish();
     succeeded = true;
   } catch (const std::exception& error) {

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -22,20 +23,26 @@ class Communicator {
     TransportFactory connect;
     Channel::Patience patience;
     ChunkSizes sizes;
+    Call::Kind opening = Call::Kind::kInit;  // what messages call the start-up
   };
   using Ticket = uint64_t;
+  using Work = std::function<void(Hierarchy&)>;
   // With kSoon the caller is about to wait, and can save waking a thread by doing the work itself.
   enum class Waiting { kLater, kSoon };
 
   // Returns when all ranks have arrived and agree on the terms.
   Communicator(std::shared_ptr<Control> control, const Options& options);
+  Communicator(std::shared_ptr<Channel> channel, const Options& options);
   ~Communicator();
 
   Channel& channel() const { return *channel_; }
 
-  // Replaces the buffer's data by its mean over ranks, or by the data of `call.root`.
+  // Replaces the buffer's data by its reduction over ranks, or by the data of `call.root`.
   // `owner` is held for as long as the buffer is in use. The call's count is filled in here.
   Ticket start(Call call, Buffer buffer, std::shared_ptr<void> owner, Waiting waiting);
+  Ticket start(const Call& call, Work work, Waiting waiting);
+  // Whether wait() would return, or throw, at once.
+  bool has_ended(Ticket ticket);
   void wait(Ticket ticket);
   void run(const Call& call, Buffer buffer) {
     wait(start(call, std::move(buffer), nullptr, Waiting::kSoon));
@@ -45,8 +52,7 @@ class Communicator {
   struct Task {
     Ticket ticket;
     Call call;
-    Buffer buffer;
-    std::shared_ptr<void> owner;
+    Work work;
   };
 
   void work();

@@ -1,6 +1,7 @@
 #include "core/collectives/hierarchy.h"
 
 #include <future>
+#include <numeric>
 #include <thread>
 
 #include "core/base/error.h"
@@ -12,13 +13,13 @@ namespace {
 // Connecting may block where we cannot reach it, so it gets a thread that can be left behind.
 std::unique_ptr<Transport> connect_watched(const std::shared_ptr<Channel>& channel,
                                            const std::vector<int>& ranks, int member,
-                                           const TransportFactory& connect) {
-  const TransportSetup setup{
-      member, static_cast<int>(ranks.size()), channel->job().address(ranks[member]),
-      [=](const std::string& value) {
-        for (int rank : ranks) channel->post(rank, Channel::kTransport, value);
-      },
-      [=](int from) { return channel->take(ranks[from], Channel::kTransport); }};
+                                           const TransportFactory& connect, Channel::Topic topic) {
+  const TransportSetup setup{member, static_cast<int>(ranks.size()),
+                             channel->job().address(ranks[member]),
+                             [=](const std::string& value) {
+                               for (int rank : ranks) channel->post(rank, topic, value);
+                             },
+                             [=](int from) { return channel->take(ranks[from], topic); }};
   std::promise<std::unique_ptr<Transport>> promise;
   auto connected = promise.get_future();
   std::thread thread([=, promise = std::move(promise)]() mutable {
@@ -47,9 +48,11 @@ std::unique_ptr<Transport> connect_watched(const std::shared_ptr<Channel>& chann
 
 Hierarchy::Hierarchy(const std::shared_ptr<Channel>& channel, const std::vector<int>& host_of,
                      const TransportFactory& connect, ChunkSizes sizes)
-    : host_of_(host_of),
+    : channel_(channel),
+      host_of_(host_of),
       host_(host_of.at(channel->job().rank)),
-      slice_bytes_(sizes.slice),
+      connect_(connect),
+      sizes_(sizes),
       hosts_(*std::max_element(host_of.begin(), host_of.end()) + 1) {
   for (size_t rank = 0; rank < host_of.size(); ++rank) hosts_[host_of[rank]].push_back(rank);
   std::vector<int> leaders;
@@ -57,47 +60,88 @@ Hierarchy::Hierarchy(const std::shared_ptr<Channel>& channel, const std::vector<
     leaders.push_back(ranks.at(0));
     largest_host_ = std::max(largest_host_, ranks.size());
   }
-  if (hosts_[host_].size() > 1) shm_.emplace(*channel, hosts_[host_], sizes.shm_round);
+  if (hosts_[host_].size() > 1)
+    shm_.emplace(*channel, hosts_[host_], sizes.shm_round, sizes.shm_small);
   if (spans_hosts() && leaders[host_] == channel->job().rank) {
-    net_.emplace(*channel, leaders, connect_watched(channel, leaders, host_, connect),
+    net_.emplace(*channel, leaders,
+                 connect_watched(channel, leaders, host_, connect, Channel::kTransport),
                  sizes.net_round);
   }
 }
 
+NetGroup& Hierarchy::among_all_ranks() {
+  if (!direct_) {
+    std::vector<int> ranks(size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    auto transport = connect_watched(channel_, ranks, rank(), connect_, Channel::kDirect);
+    std::lock_guard lock(direct_mutex_);
+    channel_->check_usable();  // an abort() until now has missed this transport
+    direct_.emplace(*channel_, ranks, std::move(transport), sizes_.net_round);
+  }
+  return *direct_;
+}
+
 void Hierarchy::abort() {
   if (net_) net_->abort();
+  std::lock_guard lock(direct_mutex_);
+  if (direct_) direct_->abort();
 }
 
 void Hierarchy::run(const Call& call, const Buffer& buffer) {
   if (!spans_hosts() || largest_host_ == 1) return run_slice(call, buffer);
-  size_t offset = 0;
-  do {
-    const size_t bytes = std::min(slice_bytes_, buffer.bytes() - offset);
-    run_slice(call, buffer.slice({offset, bytes}));
-    offset += bytes;
-  } while (offset < buffer.bytes());
+  const Pieces slices(buffer.bytes(), 1, sizes_.slice);
+  for (size_t slice = 0; slice < slices.rounds(); ++slice) {
+    run_slice(call, buffer.slice(slices.at(slice, 0)));
+  }
+}
+
+void Hierarchy::reduce(const Call& call, Span data) {
+  const Pieces slices(data.bytes, 1, sizes_.net_round);
+  const bool is_root = rank() == call.root;
+  const std::unique_ptr<char[]> copy(new char[is_root ? 0 : slices.at(0, 0).bytes]);
+  for (size_t slice = 0; slice < slices.rounds(); ++slice) {
+    const Span part = data.within(slices.at(slice, 0));
+    const Span reduced = is_root ? part : Span{copy.get(), part.bytes};
+    reduced.copy_from(part.data);
+    run_slice(call, Buffer(reduced.data, reduced.bytes));
+  }
+}
+
+// The mean is taken in two parts, so that a host's sum cannot overflow a half float.
+Merge Hierarchy::inside(const Call& call) const {
+  Merge merge{call.dtype, call.share_of(largest_host_), -1, call.op};
+  if (const int source = call.source(); source >= 0) {
+    const std::vector<int>& ranks = hosts_[host_];
+    const bool is_here = host_of_[source] == host_;
+    merge.root = is_here ? std::find(ranks.begin(), ranks.end(), source) - ranks.begin() : 0;
+  }
+  return merge;
+}
+
+Merge Hierarchy::across(const Call& call) const {
+  const double scale = call.op == Op::kMean ? static_cast<double>(largest_host_) / size() : 1;
+  return {call.dtype, scale, call.source() < 0 ? -1 : host_of_[call.source()], call.op};
+}
+
+void Hierarchy::merge_inside(const Call& call, const Buffer& buffer) {
+  if (shm_) {
+    // Also where it has nothing to give to a broadcast: this is where its ranks compare calls.
+    shm_->run(call, buffer, inside(call));
+  } else if (call.source() < 0 && largest_host_ > 1) {
+    Reduction scratch{};
+    Merger(inside(call), buffer, 0, Merger::Results::kToBuffer, scratch)({0, buffer.bytes()},
+                                                                         {nullptr});
+  }
+}
+
+void Hierarchy::share_from_first(const Call& call, const Buffer& buffer) {
+  if (shm_) shm_->run(call, buffer, Merge{call.dtype, 1, 0});
 }
 
 void Hierarchy::run_slice(const Call& call, const Buffer& buffer) {
-  // The mean is taken in two parts, so that a host's sum cannot overflow a half float.
-  Merge inside{call.dtype, call.share_of(largest_host_)};
-  Merge across{call.dtype, static_cast<double>(largest_host_) / host_of_.size()};
-  if (call.kind == Call::Kind::kSum) across.scale = 1;
-  if (call.root >= 0) {
-    const std::vector<int>& ranks = hosts_[host_];
-    across.root = host_of_[call.root];
-    inside.root =
-        across.root == host_ ? std::find(ranks.begin(), ranks.end(), call.root) - ranks.begin() : 0;
-  }
-
-  if (shm_) {
-    // Also where it has nothing to give to a broadcast: this is where its ranks compare calls.
-    shm_->run(call, buffer, inside);
-  } else if (call.root < 0 && largest_host_ > 1) {
-    Merger(inside, buffer, 0, Merger::Results::kToBuffer)({0, buffer.bytes()}, {nullptr});
-  }
-  if (net_) net_->run(call, buffer, across);
-  if (shm_ && spans_hosts()) shm_->run(call, buffer, Merge{call.dtype, 1, 0});
+  merge_inside(call, buffer);
+  if (net_) net_->run(call, buffer, across(call));
+  if (spans_hosts()) share_from_first(call, buffer);
 }
 
 }  // namespace pdc

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -15,9 +16,11 @@ struct ChunkSizes {
   size_t net_round = 2 << 20;
   // A host's other ranks see no progress while its first one crosses the network with this much.
   size_t slice = 32 << 20;
+  size_t shm_small = 16 << 10;  // up to this over all ranks, waiting costs more than copying
 };
 
 // One collective over the whole job: merge inside each host, cross the network once, and share.
+// Each blocks. A wait on the network ends only through abort(), so another thread must keep watch.
 class Hierarchy {
  public:
   // `host_of` numbers each rank's host from 0. All ranks must call this together.
@@ -25,20 +28,42 @@ class Hierarchy {
             const TransportFactory& connect, ChunkSizes sizes);
 
   bool spans_hosts() const { return hosts_.size() > 1; }
-  // Blocks. A wait on the network ends only through abort(), so another thread must keep watch.
-  void run(const Call& call, const Buffer& buffer);
+  int size() const { return host_of_.size(); }
+  int rank() const { return channel_->job().rank; }
   void abort();
 
- private:
-  void run_slice(const Call& call, const Buffer& buffer);
+  // Replaces the data by its reduction over ranks, or by that of the call's source.
+  void run(const Call& call, const Buffer& buffer);
+  void barrier(const Call& call) { run(call, {}); }
+  // Changes only the root's data.
+  void reduce(const Call& call, Span data);
 
+  // These are in hierarchy_parts.cc. `all` has an equal part for each rank.
+  void all_gather(const Call& call, Span own, Span all);
+  void reduce_scatter(const Call& call, Span all, Span own);
+  // Between hosts, each pair of ranks uses a connection of its own.
+  void exchange(const Call& call, const Routes& routes);
+
+ private:
+  Merge inside(const Call& call) const;
+  Merge across(const Call& call) const;
+  void merge_inside(const Call& call, const Buffer& buffer);
+  void share_from_first(const Call& call, const Buffer& buffer);
+  void run_slice(const Call& call, const Buffer& buffer);
+  Routes inside(const Routes& routes) const;
+  NetGroup& among_all_ranks();
+
+  const std::shared_ptr<Channel> channel_;
   const std::vector<int> host_of_;
   const int host_;
-  const size_t slice_bytes_;
+  const TransportFactory connect_;
+  const ChunkSizes sizes_;
   std::vector<std::vector<int>> hosts_;
   size_t largest_host_ = 0;
   std::optional<ShmGroup> shm_;  // if this host has several ranks
   std::optional<NetGroup> net_;  // on the first rank of each host, if there are several
+  std::mutex direct_mutex_;
+  std::optional<NetGroup> direct_;  // among all ranks, once an exchange has needed it
 };
 
 }  // namespace pdc

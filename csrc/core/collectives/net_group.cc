@@ -36,19 +36,46 @@ void NetGroup::await(Transfers& transfers) {
   transfers.clear();
 }
 
-void NetGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
+template <typename Body>
+void NetGroup::announced(const Call& call, Body body) {
   try {
     announce(call);
-    if (size_ == 2 && merge.root < 0) {
-      exchange_in_pair(buffer, merge);
-    } else {
-      exchange(buffer, merge);
-    }
+    body();
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
     channel_.fail_in_transport(error.what());
   }
+}
+
+void NetGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
+  const bool in_pair = size_ == 2 && merge.root < 0;
+  announced(call, [&] { in_pair ? merge_in_pair(buffer, merge) : merge_in_pieces(buffer, merge); });
+}
+
+void NetGroup::exchange(const Call& call, const Routes& routes) {
+  // In pieces, although it needs no boxes, so that the timeout sees progress.
+  const Pieces pieces(routes.longest, 1, box_bytes_);
+  std::array<Transfers, kRing> transfers;
+  const auto post = [&](size_t round) {
+    const Range range = pieces.at(round, 0);
+    Transfers& posted = transfers[round % kRing];
+    for (int step = 1; step < size_; ++step) {
+      const int peer = (me_ + step) % size_;
+      if (const Span in = routes.from[peer].within(range); in.bytes > 0) {
+        posted.push_back(transport_->receive(peer, tag(round, false), in.data, in.bytes));
+      }
+      if (const Span out = routes.to[peer].within(range); out.bytes > 0) {
+        posted.push_back(transport_->send(peer, tag(round, false), out.data, out.bytes));
+      }
+    }
+    routes.from[me_].within(range).copy_from(routes.to[me_].within(range).data);
+  };
+  const auto collect = [&](size_t round) {
+    if (round == 0) compare_calls();
+    await(transfers[round % kRing]);
+  };
+  announced(call, [&] { pieces.pipeline(kLag, post, [](size_t) {}, collect); });
 }
 
 // The transport cannot survive a send and a receive of different sizes. Waiting for the peers'
@@ -70,7 +97,7 @@ void NetGroup::announce(const Call& call) {
 void NetGroup::compare_calls() {
   await(announcements_);
   for (int member = 0; member < size_; ++member) {
-    require_same_call(ranks_[me_], calls_[me_], ranks_[member], calls_[member]);
+    channel_.require_same_call(calls_[me_], ranks_[member], calls_[member]);
   }
 }
 
@@ -81,10 +108,10 @@ uint64_t NetGroup::tag(size_t round, bool is_result) const {
 
 // Two members send the same number of bytes if each simply gets all the other's data and adds it
 // up itself, and then no result has to come back.
-void NetGroup::exchange_in_pair(const Buffer& buffer, const Merge& merge) {
+void NetGroup::merge_in_pair(const Buffer& buffer, const Merge& merge) {
   const Pieces pieces(buffer.bytes(), 1, box_bytes_);
   const int peer = 1 - me_;
-  Merger merger(merge, buffer, me_, Merger::Results::kToBuffer);
+  Merger merger(merge, buffer, me_, Merger::Results::kToBuffer, reduction_);
   std::array<Transfers, kRing> transfers;
 
   const auto post = [&](size_t round) {
@@ -106,9 +133,9 @@ void NetGroup::exchange_in_pair(const Buffer& buffer, const Merge& merge) {
   pieces.pipeline(kLag, post, [](size_t) {}, collect);
 }
 
-void NetGroup::exchange(const Buffer& buffer, const Merge& merge) {
+void NetGroup::merge_in_pieces(const Buffer& buffer, const Merge& merge) {
   const Pieces pieces(buffer.bytes(), size_, box_bytes_);
-  Merger merger(merge, buffer, me_, Merger::Results::kToBuffer);
+  Merger merger(merge, buffer, me_, Merger::Results::kToBuffer, reduction_);
   std::vector<char*> boxes(size_);
   std::array<Transfers, kRing> before_merge, before_collect;
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/collectives/pieces.h"
+#include "core/collectives/routes.h"
 #include "core/collectives/transport.h"
 #include "core/control/channel.h"
 
@@ -18,17 +19,20 @@ class NetGroup {
            size_t round_bytes);
 
   void run(const Call& call, const Buffer& buffer, const Merge& merge);
+  void exchange(const Call& call, const Routes& routes);
   void abort() { transport_->abort(); }
 
  private:
   using Transfers = std::vector<std::unique_ptr<Transport::Transfer>>;
   enum class Use { kContribution, kStaging };
 
+  template <typename Body>
+  void announced(const Call& call, Body body);
   void announce(const Call& call);
   void compare_calls();
   uint64_t tag(size_t round, bool is_result) const;
-  void exchange(const Buffer& buffer, const Merge& merge);
-  void exchange_in_pair(const Buffer& buffer, const Merge& merge);
+  void merge_in_pieces(const Buffer& buffer, const Merge& merge);
+  void merge_in_pair(const Buffer& buffer, const Merge& merge);
   void await(Transfers& transfers);
   char* box(size_t round, int member, Use use) const;
 
@@ -43,6 +47,7 @@ class NetGroup {
   uint64_t collectives_ = 0;
   uint64_t call_hash_ = 0;
   Transfers announcements_;
+  Reduction reduction_{};
 };
 
 }  // namespace pdc

@@ -25,17 +25,21 @@ Range Pieces::at(size_t round, size_t member) const {
   return {offset, std::min(piece_bytes_, total_bytes_ - offset)};
 }
 
-Merger::Merger(const Merge& merge, const Buffer& buffer, int me, Results results)
-    : root_(merge.root),
-      buffer_(buffer),
-      me_(me),
-      results_(results),
-      reduction_{merge.dtype, merge.scale, {}, {}} {}
+void Merge::prepare(Reduction& reduction) const {
+  reduction.dtype = dtype;
+  reduction.scale = scale;
+  reduction.op = op;
+  reduction.inputs.clear();
+  reduction.outputs.clear();
+}
+
+Merger::Merger(const Merge& merge, const Buffer& buffer, int me, Results results,
+               Reduction& scratch)
+    : merge_(merge), buffer_(buffer), me_(me), results_(results), reduction_(scratch) {}
 
 void Merger::operator()(Range piece, const std::vector<char*>& boxes) {
   buffer_.for_each(piece, [&](char* own, size_t at, size_t bytes) {
-    reduction_.inputs.clear();
-    reduction_.outputs.clear();
+    merge_.prepare(reduction_);
     for (int member = 0; member < static_cast<int>(boxes.size()); ++member) {
       char* data = member == me_ ? own : boxes[member] + at;
       reduction_.inputs.push_back(data);
@@ -43,8 +47,8 @@ void Merger::operator()(Range piece, const std::vector<char*>& boxes) {
         reduction_.outputs.push_back(data);
       }
     }
-    if (root_ < 0) return reduce(reduction_, bytes / size_of(reduction_.dtype));
-    const char* source = reduction_.inputs[root_];
+    if (merge_.root < 0) return reduce(reduction_, bytes / size_of(reduction_.dtype));
+    const char* source = reduction_.inputs[merge_.root];
     for (char* output : reduction_.outputs) {
       if (output != source) std::memcpy(output, source, bytes);
     }

@@ -36,13 +36,16 @@ class Pieces {
   size_t total_bytes_, members_, piece_bytes_, rounds_;
 };
 
-// What becomes of the members' data: the root's own, or with no root their scaled sum.
+// What becomes of the members' data: the root's own, or with no root their reduction.
 struct Merge {
   DType dtype;
   double scale = 1;
   int root = -1;  // a position in the group
+  Op op = Op::kSum;
 
   bool needs(int member) const { return root < 0 || root == member; }
+  // Leaves it with no inputs and outputs.
+  void prepare(Reduction& reduction) const;
 };
 
 // Merges pieces for one member. `boxes` holds the others' data for the piece, by member.
@@ -50,15 +53,16 @@ class Merger {
  public:
   enum class Results { kToBuffer, kToBufferAndBoxes };
 
-  Merger(const Merge& merge, const Buffer& buffer, int me, Results results);
+  // `scratch` is lent so that its memory can be used again.
+  Merger(const Merge& merge, const Buffer& buffer, int me, Results results, Reduction& scratch);
   void operator()(Range piece, const std::vector<char*>& boxes);
 
  private:
-  const int root_;
+  const Merge merge_;
   const Buffer& buffer_;
   const int me_;
   const Results results_;
-  Reduction reduction_;
+  Reduction& reduction_;
 };
 
 }  // namespace pdc

@@ -8,7 +8,7 @@
 namespace pdc {
 
 // A count in shared memory that one rank raises and the others wait on. It may wrap around.
-class alignas(128) ShmCounter {
+class ShmCounter {
  public:
   void publish(uint32_t value);
   // Spins briefly, then sleeps.

@@ -1,42 +1,59 @@
 #include "core/control/call.h"
 
-#include <tuple>
+#include <cstring>
 
 #include "core/base/error.h"
+#include "core/base/hash.h"
 
 namespace pdc {
 
 bool Call::operator==(const Call& other) const {
-  return std::tie(kind, dtype, root, bucket, step, count) ==
-         std::tie(other.kind, other.dtype, other.root, other.bucket, other.step, other.count);
+  static_assert(std::has_unique_object_representations_v<Call>);
+  return std::memcmp(this, &other, sizeof other) == 0;
 }
 
 uint64_t Call::hash() const {
-  const int64_t small[] = {static_cast<int64_t>(kind), static_cast<int64_t>(dtype), root, bucket};
+  const int64_t small[] = {static_cast<int64_t>(kind), static_cast<int64_t>(dtype), root, bucket,
+                           static_cast<int64_t>(op)};
   uint64_t hash = 0;
-  const auto mix = [&](uint64_t value) {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15;
-    hash ^= hash >> 32;
-  };
-  for (int64_t value : small) mix(value);
-  mix(step);
-  mix(count);
-  return hash;
+  for (int64_t value : small) hash = mix(hash, value);
+  return mix(mix(hash, step), count);
 }
 
 std::string Call::label() const {
-  constexpr const char* kNames[] = {"the startup program", "all_reduce",       "broadcast",
-                                    "the drift check",     "all_reduce (sum)", "all_gather",
-                                    "LocalSGD's meeting",  "synchronize()"};
+  constexpr const char* kNames[] = {"the startup program",
+                                    "the drift check",
+                                    "LocalSGD's meeting",
+                                    "synchronize()",
+                                    "all_reduce",
+                                    "broadcast",
+                                    "all_gather",
+                                    "Communicator()",
+                                    "new_group",
+                                    "barrier",
+                                    "reduce",
+                                    "gather",
+                                    "scatter",
+                                    "reduce_scatter",
+                                    "all_to_all",
+                                    "all_to_all with counts",
+                                    "send or recv"};
   std::string label = kNames[static_cast<int>(kind)];
-  if (kind == Kind::kBroadcast) label += text(" from rank ", root);
+  if (kind == Kind::kBroadcast || kind == Kind::kScatter) label += text(" from rank ", root);
+  if (kind == Kind::kReduce || kind == Kind::kGather) label += text(" to rank ", root);
   if (bucket >= 0) label += text(" of bucket ", bucket);
   if (step > 0) label += text(", step ", step);
   return label;
 }
 
 std::string Call::describe() const {
-  return text(label(), " (", count, " x ", name_of(dtype), ")");
+  if (dtype == DType::kByte && count == 0) return label();
+  const bool reduces =
+      kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kReduceScatter;
+  const bool is_split = kind == Kind::kReduceScatter || kind == Kind::kAllToAll;
+  return text(label(), " (", kind == Kind::kUnevenAllToAll ? "" : text(count, " x "),
+              name_of(dtype), is_split ? " a rank" : "",
+              reduces && step == 0 ? text(", ", name_of(op)) : "", ")");
 }
 
 void require_same_call(int rank, const Call& call, int peer, const Call& peer_call,

@@ -9,26 +9,41 @@ namespace pdc {
 
 // One collective, as all ranks must agree on it. Ranks exchange these bytes before any data counts.
 struct Call {
-  enum class Kind : int32_t {
+  enum class Kind : int16_t {
+    // Of a transpiled program.
     kInit,
-    kAllReduce,
-    kBroadcast,
     kDriftCheck,
-    kSum,
-    kAllGather,
     kMeeting,
     kSynchronize,
+    // Of anyone.
+    kAllReduce,
+    kBroadcast,
+    kAllGather,
+    // Of a Group.
+    kOpen,
+    kNewGroup,
+    kBarrier,
+    kReduce,
+    kGather,
+    kScatter,
+    kReduceScatter,
+    kAllToAll,
+    kUnevenAllToAll,
+    kMessage,
   };
 
   Kind kind = Kind::kInit;
   DType dtype = DType::kByte;
-  int32_t root = -1;    // whose data all ranks get; -1 for the mean of all, or with kSum the sum
+  int32_t root = -1;    // -1 if no rank is special
   int32_t bucket = -1;  // -1 if the data is no bucket
-  uint64_t step = 0;    // 0 outside a step
+  Op op = Op::kMean;
+  uint64_t step = 0;  // 0 outside a step
   uint64_t count = 0;
 
+  // Where data is replaced in place: whose data all ranks get, or -1 for the reduction of all.
+  int source() const { return kind == Kind::kReduce ? -1 : root; }
   // What a sum over `members` is multiplied by.
-  double share_of(double members) const { return kind == Kind::kSum ? 1 : 1 / members; }
+  double share_of(double members) const { return op == Op::kMean ? 1 / members : 1; }
 
   bool operator==(const Call& other) const;
   // The same on every host.

@@ -1,9 +1,11 @@
 #include "core/control/channel.h"
 
 #include <algorithm>
+#include <numeric>
 #include <thread>
 
 #include "core/base/error.h"
+#include "core/base/hash.h"
 #include "core/control/interrupt.h"
 
 namespace pdc {
@@ -16,8 +18,30 @@ constexpr size_t kMaxRanksNamed = 8;
 }  // namespace
 
 Channel::Channel(std::shared_ptr<Control> control, Patience patience)
-    : control_(std::move(control)), patience_(patience), id_(control_->open_channel()) {
+    : control_(std::move(control)),
+      patience_(patience),
+      id_(control_->open_channel()),
+      members_(control_->job().size()),
+      job_(control_->job()) {
+  std::iota(members_.begin(), members_.end(), 0);
   heed_interrupts();
+}
+
+Channel::Channel(const Channel& parent, uint64_t id, const std::vector<int>& ranks)
+    : control_(parent.control_), patience_(parent.patience_), id_(id) {
+  for (int rank : ranks) {
+    if (rank == parent.job_.rank) job_.rank = job_.size();
+    job_.endpoints.push_back(parent.job_.endpoints.at(rank));
+    members_.push_back(parent.job_rank(rank));
+  }
+  control_->open_channel(id_, members_);
+  heed_interrupts();
+}
+
+std::shared_ptr<Channel> Channel::branch(uint64_t number, const std::vector<int>& ranks) const {
+  uint64_t id = mix(mix(0, id_), number);
+  for (int rank : ranks) id = mix(id, rank);
+  return std::shared_ptr<Channel>(new Channel(*this, id | uint64_t{1} << 63, ranks));
 }
 
 Channel::~Channel() { control_->close_channel(id_); }
@@ -45,6 +69,10 @@ void Channel::finish() {
 
 void Channel::heed_interrupts() {
   listen_for_interrupts();
+  forget_interrupts();
+}
+
+void Channel::forget_interrupts() {
   std::lock_guard lock(mutex_);
   heeding_since_ = Clock::now();
 }
@@ -68,9 +96,10 @@ void Channel::check() {
     warnings_ = 0;
   }
   const Seconds waited = now - silent_since_;
+  if (waited.count() > 0) listen_for_interrupts();
   const auto interrupt = last_interrupt();
   if (interrupt > heeding_since_ && now - std::max(interrupt, silent_since_) > kInterruptGrace) {
-    const auto reason = text("rank ", job().rank, " was interrupted in ", call_.label(), ".");
+    const auto reason = text("rank ", own_rank(), " was interrupted in ", call_.label(), ".");
     // The pending KeyboardInterrupt may cut short Python's own report of the error.
     log(reason);
     fail_locked(reason);
@@ -94,6 +123,8 @@ void Channel::record_failure(const std::string& reason) {
   record_locked(reason, true);
 }
 
+void Channel::abandon() { record_failure(text("rank ", own_rank(), " abandoned a transfer.")); }
+
 void Channel::record_locked(const std::string& reason, bool tell_peers) {
   if (failure_) return;
   failure_ = reason;
@@ -109,13 +140,13 @@ void Channel::fail_in_transport(const std::string& symptom) {
   const auto deadline = Clock::now() + std::chrono::seconds(2);
   for (; Clock::now() < deadline; std::this_thread::sleep_for(kTick / 5)) check();
   std::lock_guard lock(mutex_);
-  fail_locked(text("the network failed for rank ", job().rank, " in ", call_.label(), ": ", symptom,
+  fail_locked(text("the network failed for rank ", own_rank(), " in ", call_.label(), ": ", symptom,
                    ". Hosts must be able to reach each other on any port."));
 }
 
 std::string Channel::explain(const Control::Trouble& trouble) const {
-  const std::string who = job().name(trouble.rank);
-  const std::string when = text(" while rank ", job().rank, " waited for it in ", call_.label());
+  const std::string who = control_->job().name(trouble.rank);
+  const std::string when = text(" while rank ", own_rank(), " waited for it in ", call_.label());
   switch (trouble.kind) {
     case Control::Trouble::Kind::kDied:
       return text(who, " died", when, ". Its log, or its machine's, may say why.");
@@ -124,9 +155,11 @@ std::string Channel::explain(const Control::Trouble& trouble) const {
     case Control::Trouble::Kind::kExited:
       break;
   }
-  return text(
-      who, " exited", when, ". See its log for an error.",
-      call_.step > 0 ? " If it ran out of data, give every rank the same number of batches." : "");
+  const char* hint =
+      call_.step > 0 ? " If it ran out of data, give every rank the same number of batches."
+      : call_.kind >= Call::Kind::kAllReduce ? " Closing a Communicator counts as exiting."
+                                             : "";
+  return text(who, " exited", when, ". See its log for an error.", hint);
 }
 
 std::string Channel::whom_we_wait_for(Seconds waited) {
@@ -134,13 +167,13 @@ std::string Channel::whom_we_wait_for(Seconds waited) {
   std::string names;
   bool all_connected = true;
   for (size_t i = 0; i < missing.size(); ++i) {
-    if (i < kMaxRanksNamed) names += (i > 0 ? ", " : "") + job().name(missing[i]);
+    if (i < kMaxRanksNamed) names += (i > 0 ? ", " : "") + control_->job().name(missing[i]);
     all_connected &= control_->has_connected(missing[i]);
   }
   if (missing.size() > kMaxRanksNamed)
     names += text(" and ", missing.size() - kMaxRanksNamed, " more");
   if (missing.empty()) names = "data, although every rank has arrived,";
-  return text("rank ", job().rank, " has waited ", waited.count(), " s for ", names, " in ",
+  return text("rank ", own_rank(), " has waited ", waited.count(), " s for ", names, " in ",
               call_.label(), ".",
               all_connected ? ""
                             : " There is no connection yet: check that every rank was started, "
@@ -148,7 +181,7 @@ std::string Channel::whom_we_wait_for(Seconds waited) {
 }
 
 void Channel::post(int peer, Topic topic, const std::string& value) {
-  control_->post(peer, id_, topic, value);
+  control_->post(job_rank(peer), id_, topic, value);
 }
 
 void Channel::post_to_all(Topic topic, const std::string& value) {
@@ -157,7 +190,7 @@ void Channel::post_to_all(Topic topic, const std::string& value) {
 
 std::string Channel::take(int peer, Topic topic) {
   for (;; check()) {
-    if (auto value = control_->take(peer, id_, topic)) return std::move(*value);
+    if (auto value = control_->take(job_rank(peer), id_, topic)) return std::move(*value);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/control/call.h"
 #include "core/control/control.h"
@@ -14,10 +15,12 @@ namespace pdc {
 // One communicator's share of the control channel. Every wait calls check() once a tick, which
 // is what turns a dead, absent or silent rank into an error that names it. After the first
 // failure, on any rank, the channel stays failed.
+//
+// A channel numbers its own ranks from 0. Messages call them by their ranks in the job.
 class Channel {
  public:
   // Topics of the values that ranks exchange while they set up.
-  enum Topic : uint64_t { kFingerprint, kPlan, kShmSocket, kShmSecret, kTransport };
+  enum Topic : uint64_t { kFingerprint, kPlan, kShmSocket, kShmSecret, kTransport, kDirect };
 
   struct Patience {
     Seconds timeout{600};
@@ -26,8 +29,12 @@ class Channel {
 
   Channel(std::shared_ptr<Control> control, Patience patience);
   ~Channel();
+  // A channel for some of these ranks. Each of them gives the same arguments, and only once.
+  std::shared_ptr<Channel> branch(uint64_t number, const std::vector<int>& ranks) const;
 
-  const Job& job() const { return control_->job(); }
+  // The job as this channel sees it.
+  const Job& job() const { return job_; }
+  int job_rank(int rank) const { return members_[rank]; }
 
   Seconds timeout() const { return patience_.timeout; }
 
@@ -40,6 +47,8 @@ class Channel {
   void progressed() { progress_.fetch_add(1, std::memory_order_relaxed); }
   // From now on, Ctrl-C ends a wait that is getting nowhere.
   void heed_interrupts();
+  // The same, with no system call: our handler is put back, if need be, once a wait gets long.
+  void forget_interrupts();
 
   // Throws CommunicationError if the present collective cannot finish.
   void check();
@@ -47,7 +56,13 @@ class Channel {
   void check_usable();
   // Fails the channel on all ranks. The first reason is the one that is kept.
   void record_failure(const std::string& reason);
-  // The same, and throws that first reason.
+  // For a rank that leaves in the middle of a transfer.
+  void abandon();
+  // Throws an error that shows both calls, unless they are equal.
+  void require_same_call(const Call& own, int peer, const Call& peer_call) const {
+    pdc::require_same_call(job_rank(job_.rank), own, job_rank(peer), peer_call);
+  }
+  // Records the failure, and throws that first reason.
   [[noreturn]] void fail(const std::string& reason);
   // The transport only knows that a socket broke: give the real cause a moment to arrive.
   [[noreturn]] void fail_in_transport(const std::string& symptom);
@@ -57,6 +72,9 @@ class Channel {
   std::string take(int peer, Topic topic);
 
  private:
+  Channel(const Channel& parent, uint64_t id, const std::vector<int>& ranks);
+
+  int own_rank() const { return control_->job().rank; }
   void record_locked(const std::string& reason, bool tell_peers);
   [[noreturn]] void fail_locked(const std::string& reason, bool tell_peers = true);
   std::string explain(const Control::Trouble& trouble) const;
@@ -65,6 +83,8 @@ class Channel {
   const std::shared_ptr<Control> control_;
   const Patience patience_;
   const uint64_t id_;
+  std::vector<int> members_;
+  Job job_;
   std::atomic<uint64_t> started_{0};
   std::atomic<uint64_t> progress_{0};
 

@@ -16,6 +16,19 @@ uint64_t Control::open_channel() {
   return channels_opened_;
 }
 
+void Control::open_channel(uint64_t channel, const std::vector<int>& members) {
+  std::lock_guard lock(mutex_);
+  channels_[channel].open = true;
+  channels_[channel].members = {members.begin(), members.end()};
+}
+
+void Control::send_to_members(const Message& message) {
+  const Channel& state = channels_[message.channel];
+  for (int peer = 0; peer < job_.size(); ++peer) {
+    if (peer != job_.rank && state.has(peer)) mesh_.send(peer, message);
+  }
+}
+
 void Control::close_channel(uint64_t channel) {
   std::lock_guard lock(mutex_);
   close_locked(channel);
@@ -23,7 +36,7 @@ void Control::close_channel(uint64_t channel) {
 
 void Control::close_locked(uint64_t channel) {
   Channel& state = channels_[channel];
-  if (std::exchange(state.open, false)) mesh_.send_to_all({Type::kClosed, channel, state.finished});
+  if (std::exchange(state.open, false)) send_to_members({Type::kClosed, channel, state.finished});
 }
 
 void Control::leave() {
@@ -46,7 +59,8 @@ void Control::mark_finished(uint64_t channel, uint64_t collective) {
 }
 
 void Control::give_up(uint64_t channel, const std::string& reason) {
-  mesh_.send_to_all({Type::kFailed, channel, 0, reason});
+  std::lock_guard lock(mutex_);
+  send_to_members({Type::kFailed, channel, 0, reason});
 }
 
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
@@ -59,7 +73,9 @@ std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t coll
     if (finished < collective) return Trouble{Trouble::Kind::kExited, peer, {}};
   }
   for (int peer : exited_) {
-    if (state.peers_closed.count(peer) == 0) return Trouble{Trouble::Kind::kExited, peer, {}};
+    if (state.has(peer) && state.peers_closed.count(peer) == 0) {
+      return Trouble{Trouble::Kind::kExited, peer, {}};
+    }
   }
   return std::nullopt;
 }
@@ -70,7 +86,7 @@ std::vector<int> Control::missing(uint64_t channel, uint64_t collective) {
   state.peers_started = state.peers_closed;
   size_t connected = 0;
   for (int peer = 0; peer < job_.size(); ++peer) {
-    if (!mesh_.has_connected(peer)) continue;
+    if (!state.has(peer) || !mesh_.has_connected(peer)) continue;
     mesh_.send(peer, {Type::kProbe, channel});
     ++connected;
   }
@@ -78,7 +94,8 @@ std::vector<int> Control::missing(uint64_t channel, uint64_t collective) {
                     [&] { return state.peers_started.size() >= connected; });
   std::vector<int> ranks;
   for (int peer = 0; peer < job_.size(); ++peer) {
-    if (peer != job_.rank && state.peers_started[peer] < collective) ranks.push_back(peer);
+    if (peer == job_.rank || !state.has(peer)) continue;
+    if (state.peers_started[peer] < collective) ranks.push_back(peer);
   }
   return ranks;
 }

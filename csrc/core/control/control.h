@@ -14,7 +14,7 @@ namespace pdc {
 
 // What this process knows of the other ranks: who has died, who has left, and how far each has
 // come. One Control serves all communicators of a process, each on a channel of its own. Channels
-// are numbered as they are opened, so all ranks must open theirs in the same order.
+// of the whole job are numbered as they are opened, so all ranks must open those in the same order.
 class Control {
  public:
   // Why a collective can never finish.
@@ -29,6 +29,8 @@ class Control {
   const Job& job() const { return job_; }
 
   uint64_t open_channel();
+  // Among some ranks, which have agreed on a number that is no count.
+  void open_channel(uint64_t channel, const std::vector<int>& members);
   void close_channel(uint64_t channel);
   // Tells the peers that this process is exiting of its own accord.
   void leave();
@@ -49,16 +51,20 @@ class Control {
  private:
   struct Channel {
     bool open = false;
+    std::set<int> members;  // none for the whole job
     uint64_t started = 0;
     uint64_t finished = 0;
     std::map<int, uint64_t> peers_started;  // answers to the last probe
     std::map<int, uint64_t> peers_closed;   // with the collectives that each had finished
     std::map<std::pair<int, uint64_t>, std::string> mail;
     std::optional<Trouble> given_up;
+
+    bool has(int rank) const { return members.empty() || members.count(rank) > 0; }
   };
 
   void handle(int peer, const std::optional<Message>& message);
   void close_locked(uint64_t channel);
+  void send_to_members(const Message& message);
 
   const Job job_;
   std::mutex mutex_;

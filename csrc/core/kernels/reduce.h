@@ -9,12 +9,14 @@ namespace pdc {
 
 // Every output becomes scale * (input 0 + input 1 + ...). An output may be one of the inputs.
 // Inputs are added in order, so the result does not depend on how the data was cut into pieces.
-// Half floats are added in float32 and rounded once.
+// Half floats are added in float32 and rounded once. Another `op` takes the place of the sum, and
+// works as in NumPy: integers wrap around, bools are logical, and NaN wins a minimum or maximum.
 struct Reduction {
   DType dtype;
   double scale;
   std::vector<const char*> inputs;
   std::vector<char*> outputs;
+  Op op = Op::kSum;
 };
 
 // Runs the best kernel that this processor has. All kernels give the same bits.
@@ -24,7 +26,7 @@ void reduce(const Reduction& reduction, size_t count);
 void reduce_portable(const Reduction& reduction, size_t begin, size_t end);
 
 // Works on as many whole vectors as fit, and returns the number of elements done:
-// none on a processor without AVX2.
+// none on a processor without AVX2, or for anything but a sum of floats.
 size_t reduce_avx2(const Reduction& reduction, size_t count);
 
 }  // namespace pdc

@@ -72,7 +72,8 @@ PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
 size_t reduce_avx2(const Reduction& reduction, size_t count) {
   // Every processor with AVX2 has F16C too.
   static const bool supported = __builtin_cpu_supports("avx2");
-  if (!supported) return 0;
+  const bool adds = reduction.op == Op::kSum || reduction.op == Op::kMean;
+  if (!supported || !adds || !is_float(reduction.dtype)) return 0;
   return with_float_type(reduction.dtype,
                          [&](auto type) { return reduce_lines<decltype(type)>(reduction, count); });
 }

@@ -73,7 +73,7 @@ std::vector<Tensor> SparseRows::gather(Seat& seat, Call call, double scale) {
   for (size_t i = 0; i < added_.size(); ++i) {
     lengths[i * replicas + seat.replica()] = added_[i].bytes.size();
   }
-  call.kind = Call::Kind::kSum;
+  call.op = Op::kSum;
   call.dtype = DType::kFloat64;
   seat.run(call, Buffer(lengths.data(), lengths.size() * sizeof(double)));
 

@@ -8,7 +8,7 @@ Replica::Replica(Seat seat, const Options& options)
     : seat_(std::move(seat)),
       drift_(options.watched, options.trained),
       accumulate_steps_(options.accumulate_steps),
-      reduction_(options.sums ? Call::Kind::kSum : Call::Kind::kAllReduce),
+      op_(options.sums ? Op::kSum : Op::kMean),
       buckets_(options.buckets) {}
 
 void Replica::fail_for_abandoned_step() {
@@ -40,6 +40,7 @@ Call Replica::call_in_step(Call::Kind kind, int bucket) const {
   Call call;
   call.kind = kind;
   call.bucket = bucket;
+  call.op = op_;
   call.step = step_;
   return call;
 }
@@ -78,7 +79,7 @@ void Replica::start(int index, std::vector<Tensor> gradients) {
   if (!update_is_due()) return bucket.accumulator.add(gradients);
   if (accumulate_steps_ > 1) bucket.accumulator.finish(gradients, accumulate_steps_);
 
-  Call call = call_in_step(reduction_, index);
+  Call call = call_in_step(Call::Kind::kAllReduce, index);
   call.dtype = gradients.front().dtype;
   Buffer buffer = buffer_over(gradients);
   const bool is_last = &bucket == &buckets_.back();
@@ -94,7 +95,7 @@ void Replica::wait(int index) {
 std::vector<Tensor> Replica::gather_rows(int table, const std::vector<Tensor>& rows) {
   tables_[table].add(rows);
   if (!update_is_due()) return rows;
-  const Call call = call_in_step(reduction_);
+  const Call call = call_in_step(Call::Kind::kAllReduce);
   return tables_[table].gather(seat_, call, call.share_of(seat_.replicas()) / accumulate_steps_);
 }
 

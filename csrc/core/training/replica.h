@@ -80,7 +80,7 @@ class Replica {
   Seat seat_;
   DriftCheck drift_;
   const int accumulate_steps_;
-  const Call::Kind reduction_;
+  const Op op_;
   std::vector<Bucket> buckets_;
   std::map<int, SparseRows> tables_;
   GradientTurns turns_;

@@ -1,4 +1,4 @@
-// The state that a process has only once: its listener, and the replicas that handles stand for.
+// The replicas that the handles of this process stand for, and how far each plan has come.
 #pragma once
 
 #include <memory>
@@ -36,8 +36,5 @@ void set_threads_run(const std::string& key, bool run);
 uint64_t ops_begun(const std::string& key, int thread);
 // Ends the waits of that team's threads, and fails it on all ranks.
 void fail_team(const std::string& key, const std::string& reason);
-
-// Tells the peers that this process is exiting, and has not died. exit() calls it.
-void leave_jobs();
 
 }  // namespace pdc

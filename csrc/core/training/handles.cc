@@ -1,11 +1,9 @@
-#include "core/training/process.h"
+#include "core/training/handles.h"
 
-#include <unistd.h>
-
-#include <cstdlib>
 #include <map>
 
 #include "core/base/error.h"
+#include "core/control/process.h"
 
 namespace pdc {
 namespace {
@@ -23,44 +21,16 @@ struct Process {
     Plan* plan;
   };
 
-  const pid_t pid = getpid();
   std::mutex mutex;
-  std::map<std::string, std::shared_ptr<Control>> controls;  // by endpoint
   std::map<int64_t, Entry> replicas;
   std::map<std::string, Plan> plans;  // by key
   int64_t last_handle = 0;
-
-  // A forked child has a copy of all this, but none of the threads or sockets.
-  bool is_forked() const { return getpid() != pid; }
 };
 
 Process& process() {
   // Never destroyed: scopes, and the handles in them, may outlive static objects.
-  static Process* const only = [] {
-    std::atexit(leave_jobs);
-    return new Process;
-  }();
+  static Process* const only = new Process;
   return *only;
-}
-
-void refuse_in_forked_child() {
-  if (!process().is_forked()) return;
-  throw CommunicationError(
-      "a forked child cannot use its parent's communicators. Start ranks with fleetrun, or with "
-      "multiprocessing's \"spawn\" method.");
-}
-
-std::shared_ptr<Control> control_for(const Job& job) {
-  if (job.size() == 1) return std::make_shared<Control>(job);
-  std::lock_guard lock(process().mutex);
-  auto& controls = process().controls;
-  const std::string& endpoint = job.endpoints.at(job.rank);
-  if (controls.count(endpoint) == 0) controls.emplace(endpoint, std::make_shared<Control>(job));
-  if (controls[endpoint]->job().identity() != job.identity()) {
-    throw CommunicationError(text("this process already uses ", endpoint, " in a job with other ",
-                                  "endpoints. Give each job its own ports."));
-  }
-  return controls[endpoint];
 }
 
 // Peers that still wait in a step which this rank has dropped would never join its new start.
@@ -125,7 +95,7 @@ int64_t open_replica(const Membership& membership) {
 }
 
 void close_replica(int64_t handle) {
-  if (process().is_forked()) return;
+  if (is_forked_child()) return;
   std::unique_lock lock(process().mutex);
   const auto closing = process().replicas.extract(handle);
   lock.unlock();
@@ -135,12 +105,6 @@ std::shared_ptr<Replica> find_replica(int64_t handle) { return find(handle, Stag
 
 std::shared_ptr<Replica> find_replica_for_step(int64_t handle) {
   return find(handle, Stage::kTraining);
-}
-
-void leave_jobs() {
-  if (process().is_forked()) return;
-  std::lock_guard lock(process().mutex);
-  for (const auto& entry : process().controls) entry.second->leave();
 }
 
 Stage stage_of(const std::string& key) {

@@ -1,0 +1,60 @@
+#include "core/control/process.h"
+
+#include <pthread.h>
+
+#include <cstdlib>
+
+#include "core/base/error.h"
+
+namespace pdc {
+namespace {
+
+bool is_forked = false;
+
+struct Listeners {
+  std::mutex mutex;
+  std::map<std::string, std::shared_ptr<Control>> controls;  // by endpoint
+};
+
+Listeners& listeners() {
+  // Never destroyed: scopes, and the handles in them, may outlive static objects.
+  static Listeners* const all = [] {
+    std::atexit(leave_jobs);
+    pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
+    return new Listeners;
+  }();
+  return *all;
+}
+
+}  // namespace
+
+bool is_forked_child() { return is_forked; }
+
+void refuse_in_forked_child() {
+  if (!is_forked) return;
+  throw CommunicationError(
+      "a forked child cannot use its parent's communicators. Start ranks with fleetrun, or with "
+      "multiprocessing's \"spawn\" method.");
+}
+
+std::shared_ptr<Control> control_for(const Job& job) {
+  refuse_in_forked_child();
+  std::lock_guard lock(listeners().mutex);
+  if (job.size() == 1) return std::make_shared<Control>(job);
+  auto& controls = listeners().controls;
+  const std::string& endpoint = job.endpoints.at(job.rank);
+  if (controls.count(endpoint) == 0) controls.emplace(endpoint, std::make_shared<Control>(job));
+  if (controls[endpoint]->job().identity() != job.identity()) {
+    throw CommunicationError(text("this process already uses ", endpoint, " in a job with other ",
+                                  "endpoints. Give each job its own ports."));
+  }
+  return controls[endpoint];
+}
+
+void leave_jobs() {
+  if (is_forked) return;
+  std::lock_guard lock(listeners().mutex);
+  for (const auto& entry : listeners().controls) entry.second->leave();
+}
+
+}  // namespace pdc

@@ -1,0 +1,20 @@
+// A process has one listener for each of its endpoints, shared by its programs and communicators.
+#pragma once
+
+#include <memory>
+
+#include "core/control/control.h"
+
+namespace pdc {
+
+std::shared_ptr<Control> control_for(const Job& job);
+
+// Whether this is a forked child of a process that has joined a job. It has a copy of all that
+// process's objects, but none of their threads or sockets.
+bool is_forked_child();
+void refuse_in_forked_child();
+
+// Tells the peers that this process is exiting, and has not died. exit() calls it.
+void leave_jobs();
+
+}  // namespace pdc

@@ -1,0 +1,66 @@
+#include "core/group/group.h"
+
+#include "core/base/error.h"
+
+namespace pdc {
+
+Group::Group(const std::shared_ptr<Channel>& channel, Communicator::Options options)
+    : channel_(channel), options_(std::move(options)), collectives_(channel, options_) {}
+
+Communicator::Options Group::options_for(const std::vector<int>& ranks, Call::Kind opening) const {
+  Communicator::Options options = options_;
+  options.opening = opening;
+  options.host_of.clear();
+  std::map<int, int> renumbered;
+  for (int rank : ranks) {
+    const int next = renumbered.size();
+    options.host_of.push_back(renumbered.emplace(options_.host_of[rank], next).first->second);
+  }
+  return options;
+}
+
+Lane& Group::lane(int from, int to) {
+  std::lock_guard lock(mutex_);
+  const std::pair ends{from, to};
+  if (lanes_.count(ends) == 0) {
+    // Subgroups count from 1.
+    lanes_.try_emplace(ends, channel_->branch(0, {from, to}),
+                       options_for({from, to}, Call::Kind::kMessage));
+  }
+  return lanes_.at(ends);
+}
+
+std::unique_ptr<Group> Group::subgroup(const std::vector<int>& ranks) {
+  // Each rank's place in the list, as the greatest and the least that any rank gives it.
+  std::vector<int32_t> places(2 * size());
+  for (size_t place = 0; place < ranks.size(); ++place) {
+    places.at(size() + ranks[place]) = -(places.at(ranks[place]) = place + 1);
+  }
+  Call call{Call::Kind::kNewGroup, DType::kInt32};
+  call.op = Op::kMax;
+  collectives_.run(call, Buffer(places.data(), places.size() * sizeof(int32_t)));
+  for (int rank = 0; rank < size(); ++rank) {
+    if (places[rank] == -places[size() + rank]) continue;
+    channel_->fail(text("the lists given to new_group differ between ranks, in rank ", rank,
+                        ". Every rank must pass the same list, also if it is not in it."));
+  }
+  std::unique_lock lock(mutex_);
+  const uint64_t number = ++subgroups_;
+  lock.unlock();
+  if (places[rank()] == 0) return nullptr;
+  return std::make_unique<Group>(channel_->branch(number, ranks),
+                                 options_for(ranks, Call::Kind::kNewGroup));
+}
+
+void Group::abandon() {
+  channel_->abandon();
+  std::lock_guard lock(mutex_);
+  for (auto& entry : lanes_) entry.second.channel().abandon();
+}
+
+TransportFactory& network() {
+  static TransportFactory connect;
+  return connect;
+}
+
+}  // namespace pdc
