@@ -8,6 +8,9 @@ option(PDC_TESTS "Build the core's tests" OFF)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+# Each target as one file: most of the time would go into headers, and calls inline across files.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(WARNINGS -Wall -Wextra -Werror)
 find_package(Threads REQUIRED)
 
@@ -16,10 +19,6 @@ add_library(paddle_collective_core SHARED ${CORE_SOURCES})
 target_include_directories(paddle_collective_core PUBLIC csrc)
 # No fused multiply-add: every kernel must round alike on every processor.
 target_compile_options(paddle_collective_core PRIVATE ${WARNINGS} -ffp-contract=off)
-# Most of the time to compile a file would go into these.
-target_precompile_headers(paddle_collective_core PUBLIC
-  <algorithm> <condition_variable> <deque> <functional> <future> <map> <memory> <set> <sstream>
-  <thread> <vector>)
 target_link_libraries(paddle_collective_core PUBLIC Threads::Threads)
 
 if(PDC_TESTS)

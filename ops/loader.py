@@ -66,7 +66,13 @@ def _compiler_arguments() -> list[str]:
         *("-DPADDLE_NO_PYTHON", "-DPADDLE_WITH_CUSTOM_KERNEL"),
         *(f"-I{_SOURCES}", f"-I{_SOURCES / 'paddle'}"),
         *("-isystem", str(root / "include"), "-isystem", str(root / "include/third_party")),
-        *map(str, sorted(_SOURCES.glob("paddle/*.cc"))),
+        # As one file, because most of the time goes into Paddle's headers.
+        *(
+            word
+            for file in sorted(_SOURCES.glob("paddle/*.cc"))
+            for word in ("-include", str(file))
+        ),
+        *("-xc++", os.devnull),
         *(f"-L{folder}" for folder in folders),
         *(word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")),
         *("-l:libpaddle.so", *(f"-l{name}" for name in libraries), "-lpaddle_collective_core"),

@@ -6,7 +6,7 @@ using namespace pdc;
 
 namespace {
 
-const std::vector<std::vector<int>> kLayouts = {{0, 0, 0}, {0, 1, 2}, {0, 1, 1}, {0, 0, 1}};
+const std::vector<std::vector<int>> kFailingLayouts = {{0, 0, 0}, {0, 1, 2}, {0, 1, 1}, {0, 0, 1}};
 
 void average(Communicator& communicator, size_t count) {
   std::vector<float> data(count);
@@ -16,7 +16,7 @@ void average(Communicator& communicator, size_t count) {
 }  // namespace
 
 TEST(calls_of_different_sizes_fail_on_every_rank_showing_both) {
-  for (const auto& layout : kLayouts) {
+  for (const auto& layout : kFailingLayouts) {
     const auto errors = Ranks(layout).run(
         [](int rank, Communicator& communicator) { average(communicator, rank == 2 ? 5000 : 4); });
     for (const auto& error : errors) {
@@ -26,7 +26,7 @@ TEST(calls_of_different_sizes_fail_on_every_rank_showing_both) {
 }
 
 TEST(a_rank_that_leaves_is_named_only_by_those_that_wait_for_it) {
-  for (const auto& layout : kLayouts) {
+  for (const auto& layout : kFailingLayouts) {
     const auto errors = Ranks(layout).run([](int rank, Communicator& communicator) {
       average(communicator, 1000);
       if (rank != 2) average(communicator, 1000);
@@ -37,7 +37,7 @@ TEST(a_rank_that_leaves_is_named_only_by_those_that_wait_for_it) {
 }
 
 TEST(a_silent_rank_is_named_at_the_timeout_and_not_its_waiting_neighbour) {
-  for (const auto& layout : kLayouts) {
+  for (const auto& layout : kFailingLayouts) {
     Ranks ranks(layout);
     ranks.options.patience.timeout = Seconds(1.5);
     std::atomic<int> waiting{2};
@@ -57,7 +57,7 @@ TEST(a_silent_rank_is_named_at_the_timeout_and_not_its_waiting_neighbour) {
 }
 
 TEST(closing_with_a_transfer_under_way_fails_the_peers_and_does_not_hang) {
-  for (const auto& layout : kLayouts) {
+  for (const auto& layout : kFailingLayouts) {
     std::promise<void> started;
     const auto has_started = started.get_future().share();
     const auto errors = Ranks(layout).run([&](int rank, Communicator& communicator) {

@@ -11,7 +11,7 @@ namespace {
 using Values = std::vector<int32_t>;
 using Kind = Call::Kind;
 
-const std::vector<std::vector<int>> kLayouts = {
+const std::vector<std::vector<int>> kGroupLayouts = {
     {0}, {0, 0}, {0, 0, 0}, {0, 1}, {0, 1, 2}, {0, 0, 1, 1}, {0, 1, 1, 2, 1, 0, 1}};
 
 Span span(Values& values) { return {reinterpret_cast<char*>(values.data()), 4 * values.size()}; }
@@ -34,7 +34,7 @@ Values joined(int ranks, Part part_of) {
 
 template <typename Body>
 void in_every_layout(Body body) {
-  for (const auto& layout : kLayouts) {
+  for (const auto& layout : kGroupLayouts) {
     Ranks ranks(layout);
     ranks.succeed<Group>([&](int, Group& group) { body(group); });
   }

@@ -14,7 +14,7 @@ struct Layout {
   std::vector<int> host_of;
   int threads;
 };
-const Layout kLayouts[] = {{{0}, 2}, {{0}, 3}, {{0, 0}, 1}, {{0, 0}, 2}, {{0, 1, 1}, 2}};
+const Layout kTeamLayouts[] = {{{0}, 2}, {{0}, 3}, {{0, 0}, 1}, {{0, 0}, 2}, {{0, 1, 1}, 2}};
 
 // Runs body(seat) on every thread of every rank. Returns each one's CommunicationError.
 template <typename Body>
@@ -45,8 +45,8 @@ std::vector<std::string> on_every_seat(const Layout& layout, Body body, double t
 }
 
 template <typename Body>
-void in_every_layout(Body body) {
-  for (const Layout& layout : kLayouts) {
+void in_every_team(Body body) {
+  for (const Layout& layout : kTeamLayouts) {
     for (const std::string& error : on_every_seat(layout, body)) {
       if (!error.empty()) throw std::logic_error(error);
     }
@@ -74,7 +74,7 @@ bool is_ramp(const std::vector<double>& values, double factor) {
 }  // namespace
 
 TEST(teams_average_add_up_and_broadcast_with_several_under_way) {
-  in_every_layout([](pdc::Seat& seat) {
+  in_every_team([](pdc::Seat& seat) {
     const int last = seat.replicas() - 1;
     // The largest is more than one piece.
     for (const size_t count : {0, 1, 33, 33'001}) {
@@ -96,7 +96,7 @@ TEST(teams_average_add_up_and_broadcast_with_several_under_way) {
 }
 
 TEST(rows_of_any_length_are_gathered_in_replica_order) {
-  in_every_layout([](pdc::Seat& seat) {
+  in_every_team([](pdc::Seat& seat) {
     // Replica r has r rows, twice over.
     std::vector<int64_t> ids(seat.replica(), seat.replica());
     std::vector<float> values(3 * ids.size(), 4.0f * seat.replica());
@@ -118,7 +118,7 @@ TEST(rows_of_any_length_are_gathered_in_replica_order) {
 }
 
 TEST(turns_give_each_replicas_share_of_mixed_dtypes) {
-  in_every_layout([](pdc::Seat& seat) {
+  in_every_team([](pdc::Seat& seat) {
     const double replicas = seat.replicas();
     std::vector<float> odd(3, seat.replica());
     std::vector<double> wide = ramp(50, seat.replica());

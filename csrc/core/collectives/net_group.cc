@@ -5,12 +5,6 @@
 #include "core/base/error.h"
 
 namespace pdc {
-namespace {
-
-constexpr size_t kLag = 2;
-constexpr size_t kRing = 2 * kLag;
-
-}  // namespace
 
 NetGroup::NetGroup(Channel& channel, std::vector<int> ranks, std::unique_ptr<Transport> transport,
                    size_t round_bytes)
@@ -75,7 +69,7 @@ void NetGroup::exchange(const Call& call, const Routes& routes) {
     if (round == 0) compare_calls();
     await(transfers[round % kRing]);
   };
-  announced(call, [&] { pieces.pipeline(kLag, post, [](size_t) {}, collect); });
+  announced(call, [&] { pieces.pipeline(post, [](size_t) {}, collect); });
 }
 
 // The transport cannot survive a send and a receive of different sizes. Waiting for the peers'
@@ -130,7 +124,7 @@ void NetGroup::merge_in_pair(const Buffer& buffer, const Merge& merge) {
     char* theirs = box(round, peer, Use::kContribution);
     merger(pieces.at(round, 0), {theirs, theirs});
   };
-  pieces.pipeline(kLag, post, [](size_t) {}, collect);
+  pieces.pipeline(post, [](size_t) {}, collect);
 }
 
 void NetGroup::merge_in_pieces(const Buffer& buffer, const Merge& merge) {
@@ -191,7 +185,7 @@ void NetGroup::merge_in_pieces(const Buffer& buffer, const Merge& merge) {
       if (owner != me_ && is_staged(piece)) buffer.write(piece, place(round, owner));
     }
   };
-  pieces.pipeline(kLag, post, merge_own, collect);
+  pieces.pipeline(post, merge_own, collect);
 }
 
 }  // namespace pdc

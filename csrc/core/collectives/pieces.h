@@ -10,6 +10,11 @@
 
 namespace pdc {
 
+// A round is merged this many rounds after it is posted, and collected as many again after that,
+// so that ranks which run at slightly different speeds seldom wait.
+constexpr size_t kLag = 2;
+constexpr size_t kRing = 2 * kLag;
+
 // How a buffer is cut into rounds and pieces. There is always a round, even for no data.
 class Pieces {
  public:
@@ -21,14 +26,14 @@ class Pieces {
   size_t rounds() const { return rounds_; }
   Range at(size_t round, size_t member) const;
 
-  // Takes every round through three stages, each `lag` rounds behind the one before. A round is
-  // collected just before the round 2 * lag later is posted, so the two can use the same memory.
+  // Takes every round through three stages, each kLag rounds behind the one before. A round is
+  // collected just before the round kRing later is posted, so the two can use the same memory.
   template <typename Post, typename MergeOwn, typename Collect>
-  void pipeline(size_t lag, Post post, MergeOwn merge_own, Collect collect) const {
-    for (size_t turn = 0; turn < rounds_ + 2 * lag; ++turn) {
-      if (turn >= 2 * lag) collect(turn - 2 * lag);
+  void pipeline(Post post, MergeOwn merge_own, Collect collect) const {
+    for (size_t turn = 0; turn < rounds_ + kRing; ++turn) {
+      if (turn >= kRing) collect(turn - kRing);
       if (turn < rounds_) post(turn);
-      if (turn >= lag && turn - lag < rounds_) merge_own(turn - lag);
+      if (turn >= kLag && turn - kLag < rounds_) merge_own(turn - kLag);
     }
   }
 

@@ -1,14 +1,6 @@
 #include "core/collectives/shm_group.h"
 
 namespace pdc {
-namespace {
-
-// A round is merged this many rounds after it is posted, and collected as many again after that,
-// so that ranks which run at slightly different speeds seldom wait.
-constexpr size_t kLag = 2;
-constexpr size_t kRing = 2 * kLag;
-
-}  // namespace
 
 ShmGroup::ShmGroup(Channel& channel, std::vector<int> ranks, size_t round_bytes, size_t small_bytes)
     : channel_(channel),
@@ -91,7 +83,7 @@ void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge
     }
   };
   greet(call);
-  pieces.pipeline(kLag, post, merge_own, collect);
+  pieces.pipeline(post, merge_own, collect);
   rounds_before_ += pieces.rounds();
 }
 
@@ -139,7 +131,7 @@ void ShmGroup::deliver(const Call& call, const Routes& routes, Take take) {
     desk(me_).merged.publish(rounds_before_ + round + 1);
   };
   greet(call);
-  pieces.pipeline(kLag, post, take_own, [&](size_t round) { await_all(&Desk::merged, round); });
+  pieces.pipeline(post, take_own, [&](size_t round) { await_all(&Desk::merged, round); });
   rounds_before_ += pieces.rounds();
 }
 
