@@ -5,8 +5,8 @@ GPU_VENV := $(VENV)/paddle-gpu
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 # Folders too, so that removing a file counts as a change.
-SOURCES := setup.py CMakeLists.txt $(shell find transpiler ops csrc -not -path '*__pycache__*')
-CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
+SOURCES := setup.py CMakeLists.txt $(shell find transpiler ops tools csrc -not -path '*__pycache__*')
+CXX_FILES := $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 INSTALLED := $(VENV)/installed
 
 .PHONY: install demo test device-test bench lint format clean
@@ -23,7 +23,8 @@ test: $(INSTALLED) $(OLD_VENV)/installed
 device-test: $(INSTALLED) $(GPU_VENV)/installed
 	pytest -m gpu_wheel $(ARGS)
 
-bench: $(INSTALLED) $(VENV)/peers
+bench: $(INSTALLED) $(VENV)/peers $(VENV)/openmpi/peer $(VENV)/mpich/peer \
+       $(VENV)/oneccl/binding.so
 	python benchmarks/run.py $(ARGS)
 
 lint: $(INSTALLED)
@@ -31,7 +32,7 @@ lint: $(INSTALLED)
 	ruff format --check .
 	clang-format --dry-run --Werror $(CXX_FILES)
 	mkdir -p build/mypy/paddle_collective
-	ln -sfn -t build/mypy/paddle_collective $(CURDIR)/transpiler $(CURDIR)/ops
+	ln -sfn -t build/mypy/paddle_collective $(CURDIR)/transpiler $(CURDIR)/ops $(CURDIR)/tools
 	cd build/mypy && mypy --config-file $(CURDIR)/pyproject.toml --explicit-package-bases paddle_collective
 
 format: $(INSTALLED)
@@ -45,7 +46,7 @@ clean:
 $(VENV)/dependencies: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q 'setuptools>=77' cmake ninja nanobind
-	$(VENV)/bin/pip install -q --no-build-isolation '.[examples,test,lint]'
+	$(VENV)/bin/pip install -q --no-build-isolation '.[examples,plot,test,lint]'
 	touch $@
 
 # A plain install, so that tests meet the package as users do. The C++ build is incremental.
@@ -60,7 +61,7 @@ $(OLD_VENV)/dependencies: PADDLE := paddlepaddle==2.6.2
 $(GPU_VENV)/dependencies: PADDLE := paddlepaddle-gpu==2.6.2
 $(OLD_VENV)/dependencies $(GPU_VENV)/dependencies: | $(VENV)/dependencies
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(PADDLE) 'numpy<2' 'protobuf<7' setuptools filelock platformdirs
+	$(@D)/bin/pip install -q $(PADDLE) 'numpy<2' 'protobuf<7' setuptools filelock platformdirs tqdm
 	touch $@
 
 $(VENV)/%/installed: $(VENV)/%/dependencies $(INSTALLED)
@@ -69,4 +70,17 @@ $(VENV)/%/installed: $(VENV)/%/dependencies $(INSTALLED)
 
 $(VENV)/peers: $(VENV)/dependencies
 	$(VENV)/bin/pip install -q torch==2.13.0
+	$(VENV)/bin/pip install -q deepspeed==0.20.3
 	touch $@
+
+# Two MPIs cannot share an environment.
+$(VENV)/%/peer: | $(VENV)/dependencies
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $* mpi4py numpy
+	touch $@
+
+$(VENV)/oneccl/binding.so: benchmarks/oneccl.cc | $(VENV)/dependencies
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q oneccl-devel impi-devel numpy
+	$(CXX) -std=c++17 -O2 -shared -fPIC -Wall -Wextra -Werror -isystem $(@D)/include $< -o $@ \
+	  -L$(@D)/lib -l:libccl.so.1 -l:libmpi.so.12

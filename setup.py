@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.resolve()
 FOLDERS = {
     "paddle_collective.transpiler": "transpiler",
     "paddle_collective.ops": "ops",
+    "paddle_collective.tools": "tools",
 }
 # The shim is compiled on first use, so its sources and core's headers are installed too.
 SHIM_SOURCES = "paddle_collective.ops.csrc"

@@ -21,7 +21,7 @@ def plain(given: Any, is_written: bool, name: str) -> tuple[Any, bool]:
         raise TypeError(
             f"{name} must be a NumPy array or a Paddle tensor, not {type(given).__name__}."
         )
-    _require_dtype(given.dtype.name, name)
+    require_dtype(given.dtype.name, name)
     faults = {
         "read-only": isinstance(given, np.generic) or not given.flags.writeable,
         "not contiguous": not given.flags.c_contiguous,
@@ -69,14 +69,14 @@ def _dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("paddle.")
 
 
-def _require_dtype(dtype: str, name: str) -> None:
+def require_dtype(dtype: str, name: str) -> None:
     if dtype not in DTYPES:
         raise ValueError(f"{name} is {dtype}. Convert it to one of {', '.join(DTYPES)}.")
 
 
 def _over_tensor(tensor: Any, is_written: bool, name: str) -> tuple[Any, bool]:
     dtype = _dtype_of(tensor)
-    _require_dtype(dtype, name)
+    require_dtype(dtype, name)
     stored = np.dtype(dtype.replace("bfloat16", "float16"))
     if 0 in tensor.shape:
         return np.empty(tensor.shape, stored), dtype == "bfloat16"

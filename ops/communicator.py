@@ -24,7 +24,7 @@ class _Reductions(dict[str, int]):
 
 
 # Numbered as in csrc/core/base/dtype.h.
-_OPS = _Reductions(sum=1, mean=0, prod=2, min=3, max=4)
+REDUCTIONS = _Reductions(sum=1, mean=0, prod=2, min=3, max=4)
 
 
 class Communicator:
@@ -95,11 +95,11 @@ class Communicator:
 
     def all_reduce(self, a: Array, op: str = "sum", *, async_op: bool = False) -> Any:
         """Replace `a` by its "sum", "mean", "prod", "min" or "max" over ranks, and return it."""
-        return self._session.all_reduce(a, _OPS[op], async_op)
+        return self._session.all_reduce(a, REDUCTIONS[op], async_op)
 
     def reduce(self, a: Array, root: int = 0, op: str = "sum", *, async_op: bool = False) -> Any:
         """As `all_reduce`, but only the root's array changes."""
-        return self._session.reduce(a, self._member("root", root), _OPS[op], async_op)
+        return self._session.reduce(a, self._member("root", root), REDUCTIONS[op], async_op)
 
     def broadcast(self, a: Array, root: int = 0, *, async_op: bool = False) -> Any:
         """Replace `a` by the root's, and return it."""
@@ -126,7 +126,7 @@ class Communicator:
         self, a: Array, op: str = "sum", *, out: Array = None, async_op: bool = False
     ) -> Any:
         """Reduce `a` over ranks, split it evenly along axis 0, and return this rank's part."""
-        return self._session.reduce_scatter(a, _OPS[op], out, async_op)
+        return self._session.reduce_scatter(a, REDUCTIONS[op], out, async_op)
 
     def all_to_all(
         self,

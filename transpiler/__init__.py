@@ -1,5 +1,6 @@
 """Rewrites a single-process static Paddle program into a data-parallel one."""
 
+from . import static
 from .errors import TranspileError
 from .plan import Plan
 from .rewriters.collective import Collective
@@ -19,5 +20,6 @@ __all__ = [
     "SingleProcessMultiThread",
     "TranspileError",
     "broadcast_parameters",
+    "static",
     "synchronize",
 ]

@@ -78,7 +78,9 @@ def influencing(variables: Iterable[Var], but_not_through: Collection[Var] = ())
         for op in () if written in but_not_through else written.writers:
             if op not in seen:
                 seen.add(op)
-                new = [var for var in op.inputs if var not in found and not var.distributed]
+                # The handle that static collectives pass on carries no data.
+                data = (var for var in op.inputs if var.kind is not Kind.OURS)
+                new = [var for var in data if var not in found and not var.distributed]
                 found.update(new)
                 pending += new
     return found

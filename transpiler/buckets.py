@@ -25,18 +25,6 @@ class Bucket:
         return tuple(gradient.var for gradient in self.gradients)
 
 
-def default_limit(gradients: Iterable[Gradient], between_hosts: bool) -> int:
-    """Each bucket costs three ops and a meeting of the ranks, so they should not be many.
-
-    But the network idles until the first is full, and the last cannot overlap anything, so there
-    a bucket should be a small part of the whole.
-    """
-    if not between_hosts:
-        return 4 << 20
-    total = sum(gradient.type.nbytes for gradient in gradients if not gradient.var.sparse)
-    return min(max(total // 40, 256 << 10), 2 << 20)
-
-
 def fill_buckets(gradients: Iterable[Gradient], limit: int, most: float = math.inf) -> list[Bucket]:
     """Take gradients as they become ready, and close a bucket once it holds `limit` bytes.
 

@@ -35,6 +35,19 @@ class Editor:
         yield
         self._at(len(self._ops)).end_step(watched)
 
+    @contextmanager
+    def around_static_collectives(self) -> Iterator[None]:
+        """Put the user's own collectives into one order with all that is added meanwhile.
+
+        They block, so ranks whose executors chose different orders could wait for each other.
+        """
+        places = [op.index for op in self._ops if op.is_static_collective]
+        for index in places:
+            self._at(index + 1).order_static_collectives()
+        yield
+        for index in places:
+            self._at(index).order_static_collectives()
+
     def start_all_reduce(self, number: int, bucket: Bucket) -> None:
         # The step's first op hands last step's memory back, so it must not race with a producer.
         keep_memory = self._after_begin.issuperset(bucket.vars)

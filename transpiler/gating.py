@@ -34,6 +34,11 @@ def update_ops(training: TrainingGraph) -> list[Op]:
             used.update(op.inputs, op.outputs)
             changed.update(op.outputs)
     for op in gated:
+        if op.is_static_collective:
+            raise TranspileError(
+                "a static collective reads what the update writes, so it would be skipped in runs "
+                f"that only accumulate. Put it before minimize(), or in another program. {_WAY_OUT}"
+            )
         made = (var for var in op.outputs if not var.persists and var.writers[0] is op)
         if not all(gated.issuperset(var.readers) for var in made):
             raise TranspileError(
@@ -62,7 +67,7 @@ def repeated_ops(training: TrainingGraph) -> list[Op]:
     if not ops:
         raise TranspileError(f"no op updates a parameter, so none can be repeated. {way_out}")
     for op in ops:
-        if op.body:
+        if op.body or op.is_static_collective:
             raise TranspileError(
                 f"the update has an `{op.type}`, which cannot be repeated. {way_out}"
             )

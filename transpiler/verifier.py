@@ -20,7 +20,14 @@ _NEUTRAL = {
     OpType.UPDATE_IS_DUE,
 }
 # And those whose results are the same on all replicas.
-_SHARING = {OpType.END_LOCAL_STEP, OpType.GATHER_ROWS, OpType.TAKE_TURN}
+_SHARING = {
+    OpType.END_LOCAL_STEP,
+    OpType.GATHER_ROWS,
+    OpType.TAKE_TURN,
+    OpType.STATIC_ALL_GATHER,
+    OpType.STATIC_ALL_REDUCE,
+    OpType.STATIC_BROADCAST,
+}
 
 
 def verify(graph: Graph, declared_local: Collection[str], meeting: Collection[str] = ()) -> None:

@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "core/base/error.h"
-#include "core/group/group.h"
+#include "core/group/open.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 #include "paddle/phi/core/distributed/gloo_comm_context.h"
 #include "paddle/phi/core/distributed/store/gloo_store.h"

@@ -1,34 +1,20 @@
-// The custom ops. Each takes the handle in place: it finds the replica, and it is the token that
-// makes Paddle's executor run these ops in program order.
+// The ops of a transpiled program. Each takes the handle in place: it finds the replica, and it is
+// the token that makes Paddle's executor run these ops in program order.
 #include <charconv>
 
 #include "core/training/handles.h"
 #include "gloo_transport.h"
 #include "gradient_memory.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/core/enforce.h"
-#include "tensors.h"
+#include "op_tools.h"
 
 namespace {
 
 using paddle::Tensor;
 using pdc::core_tensors;
+using pdc::number_in;
+using pdc::reporting;
 using Tensors = std::vector<Tensor>;
 using Strings = std::vector<std::string>;
-
-// Of the ways to throw from an op, this one reaches Python as a RuntimeError with our text.
-template <typename Body>
-auto reporting(Body body) {
-  try {
-    return body();
-  } catch (const std::exception& error) {
-    PADDLE_THROW(common::errors::Unavailable("%s", error.what()));
-  }
-}
-
-int64_t number_in(const Tensor& handle) {
-  return handle.initialized() ? *handle.data<int64_t>() : 0;
-}
 
 template <typename Body>
 auto with_replica(const Tensor& handle, Body body) {
@@ -37,15 +23,6 @@ auto with_replica(const Tensor& handle, Body body) {
 
 pdc::GradientMemory& gradient_memory(pdc::Replica& replica) {
   return std::any_cast<pdc::GradientMemory&>(replica.attachment);
-}
-
-// The tensor owns the replica: it closes when the scope goes, or the startup program runs again.
-Tensor owning_handle(int64_t number) {
-  const std::shared_ptr<int64_t> value(new int64_t(number), [](int64_t* owned) {
-    pdc::close_replica(*owned);
-    delete owned;
-  });
-  return pdc::tensor_over(value.get(), {1}, phi::DataType::INT64, value);
 }
 
 // With a `paddle_ring`, Paddle's own ops move the data, and this gives them their communicator.
@@ -60,15 +37,15 @@ Tensors comm_init(const paddle::optional<Tensor>& /*after*/, const std::string& 
   membership.communicator.terms = {fingerprint, entries};
   membership.communicator.patience.timeout = pdc::Seconds(timeout);
   membership.replica = {buckets, accumulate_steps, sums, watched, static_cast<size_t>(trained)};
-  return {owning_handle(reporting([&] {
+  return {reporting([&] {
     membership.communicator.connect =
         paddle_ring.empty()
             ? pdc::connect_gloo
             : pdc::connect_paddle_ring(paddle_ring, membership.job, pdc::Seconds(timeout));
     const int64_t number = pdc::open_replica(membership);
     pdc::find_replica(number)->attachment = pdc::GradientMemory(gets_variables);
-    return number;
-  }))};
+    return pdc::owning_handle(number, pdc::close_replica);
+  })};
 }
 
 void broadcast(Tensor& handle, Tensors& variables, int root) {
@@ -202,20 +179,6 @@ void end_local_step(Tensor& handle, Tensors& all, int parameters, int k_steps, i
   });
 }
 
-// Shape and type inference for an op whose only output is one value.
-std::vector<std::vector<int64_t>> one_value(const std::vector<std::vector<int64_t>>&,
-                                            const std::vector<std::vector<std::vector<int64_t>>>&,
-                                            const std::vector<paddle::any>&) {
-  return {{1}};
-}
-
-template <phi::DataType kType>
-std::vector<phi::DataType> of_type(const std::vector<phi::DataType>&,
-                                   const std::vector<std::vector<phi::DataType>>&,
-                                   const std::vector<paddle::any>&) {
-  return {kType};
-}
-
 }  // namespace
 
 // An op on the handle and a list of tensors that it reads, or changes in place.
@@ -256,8 +219,8 @@ PD_BUILD_OP(pdc_comm_init)
             "accumulate_steps: int", "sums: bool", "watched: std::vector<std::string>",
             "trained: int", "paddle_ring: std::string", "gets_variables: bool"})
     .SetKernelFn(PD_KERNEL(comm_init))
-    .SetInferShapeFn(one_value)
-    .SetInferDtypeFn(of_type<phi::DataType::INT64>);
+    .SetInferShapeFn(pdc::one_value)
+    .SetInferDtypeFn(pdc::of_type<phi::DataType::INT64>);
 
 PD_BUILD_OP(pdc_fence)
     .Inputs({"Handle", "X"})
@@ -269,5 +232,5 @@ PD_BUILD_OP(pdc_update_is_due)
     .Inputs({"Handle"})
     .Outputs({"Due"})
     .SetKernelFn(PD_KERNEL(update_is_due))
-    .SetInferShapeFn(one_value)
-    .SetInferDtypeFn(of_type<phi::DataType::BOOL>);
+    .SetInferShapeFn(pdc::one_value)
+    .SetInferDtypeFn(pdc::of_type<phi::DataType::BOOL>);

@@ -60,8 +60,8 @@ inline std::vector<Tensor> core_tensors(const std::vector<paddle::Tensor>& tenso
     if (values.numel() != 0) {
       if (!values.initialized()) {
         throw CommunicationError(
-            "a parameter or gradient has no value. Run the startup program, and load whatever it "
-            "does not initialise, before training.");
+            "a tensor that is to be sent has no value. Run the startup program first, and load "
+            "whatever it does not initialise.");
       }
       if (!tensor.is_cpu() || !values.meta().is_contiguous()) {
         throw CommunicationError(

@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "core/base/error.h"
-#include "core/control/process.h"
+#include "core/group/open.h"
 #include "python/session.h"
 
 namespace pdc::python {
@@ -138,19 +138,10 @@ std::unique_ptr<Session> subgroup(Session& session, const std::vector<int>& rank
 }
 
 std::unique_ptr<Session> open(int rank, std::vector<std::string> endpoints, std::string job_id,
-                              std::vector<int> host_of, double timeout) {
-  Communicator::Options options;
-  std::string hosts = "memory shared as";
-  for (int host : host_of) hosts += text(" ", host);
-  options.terms = {"a Communicator, " + hosts, {"a Communicator", hosts}};
-  options.host_of = std::move(host_of);
-  options.connect = network();
-  options.patience.timeout = Seconds(timeout);
-  options.opening = Kind::kOpen;
+                              const std::vector<int>& host_of, double timeout) {
   nb::gil_scoped_release released;
-  const auto control = control_for({rank, std::move(endpoints), std::move(job_id)});
-  const auto channel = std::make_shared<Channel>(control, options.patience);
-  return std::make_unique<Session>(std::make_shared<Group>(channel, options));
+  const Job job{rank, std::move(endpoints), std::move(job_id)};
+  return std::make_unique<Session>(open_group(job, host_of, Seconds(timeout), Kind::kOpen));
 }
 
 }  // namespace

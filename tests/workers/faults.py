@@ -95,3 +95,12 @@ def train_in_a_forked_child():
 def _train_and_linger():
     train()
     time.sleep(2 * own_rank())
+
+
+def start_with_own_profile(paths):
+    def model():
+        layers = paddle.nn.Sequential(*(paddle.nn.Linear(256, 256) for _ in range(4)))
+        return layers(paddle.static.data("x", [256, 256])).mean()
+
+    os.environ["PADDLE_COLLECTIVE_PROFILE"] = paths[own_rank()]
+    Training(model).transpile().start()

@@ -328,3 +328,7 @@ def trains_a_copy_made_before():
     copy = paddle.static.CompiledProgram(training.main.clone())
     training.transpile().start().main = copy
     training.train([0])
+
+
+def save_a_program():
+    Training().start().save("model")

@@ -1,10 +1,20 @@
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
-from .graph import Graph
+from .graph import Graph, TensorType
 from .writer import Writer
 
 Program = Any
+
+NO_OPERAND = (
+    "x must be a dense tensor of the default main program, not {}. Make the call under the same "
+    "program_guard as x."
+)
+IN_CONTROL_FLOW = (
+    "a static collective cannot stand inside cond or while_loop, where ranks may go different "
+    "ways. Put it before or after."
+)
 
 
 class Adapter(Protocol):
@@ -16,7 +26,13 @@ class Adapter(Protocol):
     def initialised_by(self, startup: Program) -> set[str]:
         """The names of the variables that a startup program sets."""
 
+    def type_of_operand(self, main: Program, value: Any) -> TensorType:
+        """Check that an op on a user's value can be added at the end of the program."""
+
     def new_program(self) -> Program: ...
+
+    def load(self, path: Path) -> Program:
+        """A main program that `paddle.static.save` has written."""
 
     def writing(self, program: Program) -> AbstractContextManager[Writer]: ...
 

@@ -15,8 +15,8 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 # Ops that may differ between ranks on the same inputs. Besides these, any op with a seed.
 VARYING = frozenset(
     """bernoulli binomial dirichlet dropout exponential feed gumbel_softmax load load_combine
-    multinomial poisson py_func randint random randperm read read_file rrelu seed
-    standard_gamma""".split()  # noqa: SIM905
+    multinomial pdc_static_all_to_all pdc_static_reduce_scatter poisson py_func randint random
+    randperm read read_file rrelu seed standard_gamma""".split()  # noqa: SIM905
 )
 COLLECTIVES = frozenset({"all_gather", "all_reduce", "broadcast"})
 
@@ -91,6 +91,10 @@ class Op:
     # table's last row, and updates by whatever it finds there.
     needs_last_row: bool = False
     on_our_ring: bool = False  # one of Paddle's collectives, over all ranks
+
+    @property
+    def is_static_collective(self) -> bool:
+        return self.type.startswith("pdc_static_")
 
     def walk(self) -> Iterator["Op"]:
         yield self

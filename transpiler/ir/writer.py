@@ -11,6 +11,11 @@ from .graph import Op, TensorType, Var
 RING = 7000
 COUNTER = TensorType("int64", (1,))
 STEPS_KEY = "@STEPS"  # ends the name of our count of steps
+# With no handle in the scope, Paddle stops before any op of ours can speak. So the name has to.
+STATIC_HANDLE = (
+    "paddle_collective.static (missing if the startup program has not run in this scope since the "
+    "first static collective was added)"
+)
 
 Binary = Literal[
     "add",
@@ -26,7 +31,7 @@ Binary = Literal[
 
 
 class OpType(str, enum.Enum):
-    """The custom ops in csrc/paddle/ops.cc."""
+    """The custom ops in csrc/paddle."""
 
     COMM_INIT = "pdc_comm_init"
     BROADCAST = "pdc_broadcast"
@@ -43,6 +48,12 @@ class OpType(str, enum.Enum):
     KEEP_LOCAL_STATE = "pdc_keep_local_state"
     BEGIN_LOCAL_STEP = "pdc_begin_local_step"
     END_LOCAL_STEP = "pdc_end_local_step"
+    STATIC_INIT = "pdc_static_init"
+    STATIC_ALL_REDUCE = "pdc_static_all_reduce"
+    STATIC_BROADCAST = "pdc_static_broadcast"
+    STATIC_ALL_GATHER = "pdc_static_all_gather"
+    STATIC_REDUCE_SCATTER = "pdc_static_reduce_scatter"
+    STATIC_ALL_TO_ALL = "pdc_static_all_to_all"
 
 
 class Writer(Protocol):
@@ -52,6 +63,7 @@ class Writer(Protocol):
     of, and `Var`s that it has returned itself.
     """
 
+    program: Any
     # Whether a custom op is given a variable's own tensor, and not a second one over its memory.
     ops_get_variables: bool
     # Whether the IR has ops that make the communicator of a device.
@@ -66,6 +78,9 @@ class Writer(Protocol):
         In a startup program, one that its ops have set.
         """
 
+    def uses(self, name: str) -> bool:
+        """Whether a main program has been given this variable by `from_scope`."""
+
     def branch(self, condition: Var) -> AbstractContextManager[None]:
         """What is added or moved meanwhile runs only if the condition holds."""
 
@@ -79,7 +94,7 @@ class Writer(Protocol):
     def create(self, name: str, type_: TensorType) -> None:
         """Put a variable of zeros in the scope, where `from_scope` then finds it."""
 
-    def comm_init(self, handle: str, **attributes: Any) -> None:
+    def comm_init(self, type_: OpType, handle: str, **attributes: Any) -> None:
         """Put a handle in the scope, after all our earlier ops: programs may share a startup."""
 
     def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None: ...
@@ -89,6 +104,11 @@ class Writer(Protocol):
     def custom(
         self, type_: OpType, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
     ) -> None: ...
+
+    def static_collective(
+        self, type_: OpType, handle: Var, operand: Any, result: TensorType, **attributes: int
+    ) -> Any:
+        """From one of Paddle's own objects to another."""
 
     def update_is_due(self, handle: Var) -> Var: ...
 

@@ -6,8 +6,9 @@ from ...ops.cluster import Cluster
 from ..analysis import Role
 from ..buckets import Bucket
 from ..decisions import Decisions, Exchange
+from ..errors import TranspileError
 from ..ir.graph import Op, TensorType, Var
-from ..ir.writer import COUNTER, RING, STEPS_KEY, Writer
+from ..ir.writer import COUNTER, RING, STATIC_HANDLE, STEPS_KEY, OpType, Writer
 
 SNAPSHOT_KEY = "@SNAPSHOT"
 
@@ -25,6 +26,22 @@ def handle_name(key: str) -> str:
     # With no handle in the scope, Paddle stops before any op of ours can speak, saying "The
     # variable ... should exist". So the name has to give the reason.
     return f"{key} (missing if the startup program has not run in this scope since transpile())"
+
+
+def require_static_support(decisions: Decisions) -> None:
+    """Refuse a plan whose main program cannot hold static collectives."""
+    if decisions.library:
+        fault = "could deadlock with Paddle's own collective ops"
+    elif decisions.threads > 1:
+        fault = (
+            f"joins ranks, and would leave out the other {decisions.threads - 1} threads of each"
+        )
+    else:
+        return
+    raise TranspileError(
+        f"a static collective in this training program {fault}. Fetch the value, and pass it to "
+        "paddle_collective.ops.Communicator."
+    )
 
 
 class Lowering(ABC):
@@ -51,6 +68,11 @@ class Lowering(ABC):
         names = self._decisions.meeting
         for parameter, snapshot in zip(self.variables(names), self._snapshots(), strict=True):
             self.writer.assign(parameter, snapshot)
+
+    def order_static_collectives(self) -> None:
+        """Keep those after this place behind our ops before it, and the other way round."""
+        require_static_support(self._decisions)
+        self.hold_back(self.writer.from_scope(STATIC_HANDLE, COUNTER))
 
     def _kept(self, name: str, type_: TensorType) -> Var:
         self.state[name] = type_
@@ -79,6 +101,7 @@ class Lowering(ABC):
         decisions, cluster = self._decisions, self._cluster
         meets = decisions.exchange is Exchange.MEET
         self.writer.comm_init(
+            OpType.COMM_INIT,
             handle_name(self._key),
             key=self._key,
             rank=cluster.rank,

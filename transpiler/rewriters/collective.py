@@ -10,6 +10,7 @@ import paddle
 
 from ...ops import settings
 from ...ops.cluster import Cluster, whole_number
+from ...ops.cost_model import CostModel
 from ...ops.paddle_devices import paddle_library
 from ..analysis import Role, TrainingGraph, analyse
 from ..buckets import Bucket
@@ -21,6 +22,7 @@ from ..ir.graph import Graph, TensorType
 from ..lowering import lowering_for
 from ..plan import Plan
 from ..runtime.at_exit import prepare_for_exit
+from ..tuning import Fabric
 from ..verifier import verify
 
 MAX_COUNT = 2**31 - 1
@@ -93,6 +95,7 @@ class Collective:
             cluster = self._describe_cluster(rank, endpoints, current_endpoint)
             library = paddle_library(self.backend)
             groups = settings.memory_groups("gloo" if library else self.backend, cluster)
+            cost = None if library else CostModel.from_env()
         startup = (
             paddle.static.default_startup_program() if startup_program is None else startup_program
         )
@@ -105,9 +108,9 @@ class Collective:
             )
 
         graph = ir.read(main)
-        _refuse_second_time(main, graph)
+        refuse_second_time(main, graph)
         training = self._analyse(graph, params_grads)
-        choices = self._plan(training, groups)
+        choices = self._plan(training, Fabric(groups, cost))
         decisions = self._decide(training, groups, library, choices)
         initialised = ir.initialised_by(startup)
         if startup_program is None and initialised.isdisjoint(decisions.with_role(Role.TRAINED)):
@@ -124,7 +127,9 @@ class Collective:
             def rewrite(program: Program) -> dict[str, TensorType]:
                 with ir.writing(program) as writer:
                     lowering = lowering_for(writer, decisions, cluster, key)
-                    self._rewrite(Editor(training, decisions, lowering), choices.buckets)
+                    editor = Editor(training, decisions, lowering)
+                    with editor.around_static_collectives():
+                        self._rewrite(editor, choices.buckets)
                 return lowering.state
 
             trial = main.clone()
@@ -154,7 +159,7 @@ class Collective:
     def _analyse(self, graph: Graph, params_grads: Any) -> TrainingGraph:
         return analyse(graph, params_grads)
 
-    def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
+    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
         raise TranspileError("Collective is only a base class. Use GradAllReduce.")
 
     def _rewrite(self, editor: Editor, buckets: list[Bucket]) -> None:
@@ -214,10 +219,10 @@ def refuse_compression(compression: object) -> None:
         raise TranspileError(f"compression={compression!r} is not available yet. Leave it out.")
 
 
-def _refuse_second_time(main: Program, graph: Graph) -> None:
+def refuse_second_time(main: Program, graph: Graph) -> None:
     ops = (each for op in graph.ops for each in op.walk())
     if hasattr(main, "_origin_program") or any(
-        op.on_our_ring or op.type.startswith("pdc_") for op in ops
+        op.on_our_ring or (op.type.startswith("pdc_") and not op.is_static_collective) for op in ops
     ):
         raise TranspileError(
             "the main program has already been transpiled. Call transpile() once for each program."

@@ -1,9 +1,10 @@
 from ...ops.cluster import whole_number
 from ..analysis import TrainingGraph
-from ..buckets import Bucket, default_limit, fill_buckets
+from ..buckets import Bucket, fill_buckets
 from ..decisions import Exchange, Options
 from ..editor import Editor
 from ..errors import checking_arguments
+from ..tuning import Fabric, bucket_limit
 from .collective import MAX_COUNT, Choices, Collective, refuse_compression
 
 
@@ -13,7 +14,8 @@ class GradAllReduce(Collective):
     Args:
         nrings: An upper bound on the collectives in flight. It never changes the result.
         compression: Must be None; there are no codecs yet.
-        bucket_bytes: A bucket is sent once it holds this much. None suits the backend.
+        bucket_bytes: A bucket is sent once it holds this much. None chooses by the profile in
+            PADDLE_COLLECTIVE_PROFILE, or without one to suit the backend.
         accumulate_steps: Sum gradients locally, and average and update on every so-many-th run.
         backend: "auto" (unless PADDLE_COLLECTIVE_BACKEND is set), "shm", "gloo" or "paddle".
         timeout: Seconds to wait for a silent rank. Defaults to PADDLE_COLLECTIVE_TIMEOUT, then 600.
@@ -39,8 +41,8 @@ class GradAllReduce(Collective):
                 bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 1, 2**63 - 1)
             self.bucket_bytes = bucket_bytes
 
-    def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
-        limit = self.bucket_bytes or default_limit(training.gradients, any(memory_groups))
+    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
+        limit = self.bucket_bytes or bucket_limit(training, fabric)
         options: Options = {"bucket_bytes": limit, "accumulate_steps": self.accumulate_steps}
         return Choices(Exchange.MEAN, options, fill_buckets(training.gradients, limit))
 

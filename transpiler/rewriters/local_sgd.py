@@ -10,6 +10,7 @@ from ..editor import Editor
 from ..errors import checking_arguments
 from ..ir.graph import Graph
 from ..lowering import SNAPSHOT_KEY, Schedule
+from ..tuning import Fabric
 from .collective import MAX_COUNT, Choices, Collective, refuse_compression
 
 
@@ -70,7 +71,7 @@ class LocalSGD(Collective):
     def _analyse(self, graph: Graph, params_grads: Any) -> TrainingGraph:
         return analyse_local_updates(graph, params_grads)
 
-    def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
+    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
         return Choices(Exchange.MEET, self._schedule._asdict(), [])
 
     def _rewrite(self, editor: Editor, buckets: list[Bucket]) -> None:

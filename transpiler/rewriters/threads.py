@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from ...ops.cluster import Cluster, under_launcher, whole_number
 from ...ops.settings import choose_threads
 from ..analysis import TrainingGraph
-from ..buckets import Bucket, default_limit, fill_buckets
+from ..buckets import Bucket, fill_buckets
 from ..decisions import Exchange, Options
 from ..editor import Editor
 from ..errors import TranspileError, checking_arguments
+from ..tuning import Fabric, bucket_limit
 from .collective import MAX_COUNT, Choices
 from .grad_all_reduce import GradAllReduce
 
@@ -38,10 +39,8 @@ class _Threaded(GradAllReduce):
             endpoints = current or "127.0.0.1:6170"  # a job of one rank opens no socket
         return Cluster.describe(rank, endpoints, current)
 
-    def _buckets(
-        self, training: TrainingGraph, memory_groups: tuple[int, ...], most: int
-    ) -> list[Bucket]:
-        limit = default_limit(training.gradients, any(memory_groups))
+    def _buckets(self, training: TrainingGraph, fabric: Fabric, most: int) -> list[Bucket]:
+        limit = bucket_limit(training, fabric, most)
         return fill_buckets(training.gradients, limit, most)
 
 
@@ -70,13 +69,13 @@ class SingleProcessMultiThread(_Threaded):
         self.loss_scale = _switch("PADDLE_LOSS_SCALE")
         self.gpu_nums = self.threads
 
-    def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
+    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
         options: Options = {
             "threads": self.threads,
             "fuse_allreduce": self.fuse_allreduce,
             "loss_scale": self.loss_scale,
         }
-        buckets = self._buckets(training, memory_groups, MAX_COUNT if self.fuse_allreduce else 1)
+        buckets = self._buckets(training, fabric, MAX_COUNT if self.fuse_allreduce else 1)
         return Choices(Exchange.MEAN if self.loss_scale else Exchange.SUM, options, buckets)
 
 
@@ -110,7 +109,7 @@ class MultiThread(_Threaded):
         self.fuse_grad_size_in_num = 128
         self.gpu_num = self.threads
 
-    def _plan(self, training: TrainingGraph, memory_groups: tuple[int, ...]) -> Choices:
+    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
         # Scripts set these attributes after they have made the rewriter.
         self.trans_mode = _trans_mode(self.trans_mode)
         options: Options = {"trans_mode": self.trans_mode, "threads": self.threads}
@@ -121,8 +120,8 @@ class MultiThread(_Threaded):
                     "fuse_grad_size_in_num", self.fuse_grad_size_in_num, 1, MAX_COUNT
                 )
         if self.trans_mode != "all_gather":
-            return Choices(Exchange.MEAN, options, self._buckets(training, memory_groups, most))
-        if (replicas := len(memory_groups) * self.threads) > MAX_TURNS:
+            return Choices(Exchange.MEAN, options, self._buckets(training, fabric, most))
+        if (replicas := len(fabric.memory_groups) * self.threads) > MAX_TURNS:
             raise TranspileError(
                 f'trans_mode="all_gather" serves up to {MAX_TURNS} replicas, not {replicas}. '
                 'Use trans_mode="fuse_all_reduce".'

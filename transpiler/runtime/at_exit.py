@@ -15,13 +15,13 @@ from ...ops.exiting import leave_jobs_at_exit
 from ..ir import adapter_for
 from ..plan import Plan
 
-_plans: list[Plan] = []
+plans: list[Plan] = []  # all that this process has made
 
 
 def prepare_for_exit(plan: Plan) -> None:
-    if not _plans:
+    if not plans:
         atexit.register(_warn, os.getpid())
-    _plans.append(plan)
+    plans.append(plan)
     leave_jobs_at_exit()
 
 
@@ -33,8 +33,8 @@ def _warn(pid: int) -> None:
 
 
 def _doubts() -> Iterator[str]:
-    planned = {variable.name for plan in _plans for variable in plan._decisions.variables}
-    for plan in _plans:
+    planned = {variable.name for plan in plans for variable in plan._decisions.variables}
+    for plan in plans:
         if plan._key is None or plan._decisions.replicas == 1:
             continue
         stage = stage_of(plan._key)

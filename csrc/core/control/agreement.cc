@@ -33,7 +33,8 @@ void require_agreement(Channel& channel, const Terms& terms) {
     theirs = next(right);
   }
   channel.fail(text("the ranks' plans differ: where rank 0 has ", ours, ", rank ", odd, " has ",
-                    theirs, ". Build the same model, with the same options, on every rank."));
+                    theirs,
+                    ". Build the same model, with the same options and profile, on every rank."));
 }
 
 }  // namespace pdc

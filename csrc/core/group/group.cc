@@ -58,9 +58,4 @@ void Group::abandon() {
   for (auto& entry : lanes_) entry.second.channel().abandon();
 }
 
-TransportFactory& network() {
-  static TransportFactory connect;
-  return connect;
-}
-
 }  // namespace pdc

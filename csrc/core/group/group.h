@@ -34,7 +34,4 @@ class Group {
   std::map<std::pair<int, int>, Lane> lanes_;
 };
 
-// How hosts connect. Gloo is inside Paddle, so the shim provides this when it is loaded.
-TransportFactory& network();
-
 }  // namespace pdc

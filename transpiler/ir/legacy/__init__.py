@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import paddle
 
-from ..adapter import Program
-from ..graph import Graph
+from ...errors import TranspileError
+from ..adapter import IN_CONTROL_FLOW, NO_OPERAND, Program
+from ..graph import Graph, TensorType
 from ..writer import Writer
 from . import reader
 from .datasets import guard_train_from_dataset
@@ -21,8 +23,20 @@ class LegacyAdapter:
     def initialised_by(self, startup: Program) -> set[str]:
         return reader.initialised_by(startup)
 
+    def type_of_operand(self, main: Program, value: Any) -> TensorType:
+        if main.current_block_idx != 0:
+            raise TranspileError(IN_CONTROL_FLOW)
+        if not isinstance(value, paddle.base.framework.Variable):
+            raise TranspileError(NO_OPERAND.format(type(value).__name__))
+        if value.type != reader.DENSE or value.block is not main.global_block():
+            raise TranspileError(NO_OPERAND.format("this one"))
+        return reader.type_of_variable(value)
+
     def new_program(self) -> Program:
         return paddle.base.framework.Program()
+
+    def load(self, path: Path) -> Program:
+        return paddle.static.deserialize_program(path.read_bytes())
 
     @contextmanager
     def writing(self, program: Program) -> Iterator[Writer]:

@@ -38,6 +38,11 @@ def initialised_by(startup: Program) -> set[str]:
     return {name for name, var in block.vars.items() if var.persistable and name in written}
 
 
+def type_of_variable(declared: Any) -> TensorType:
+    dtype = paddle.base.data_feeder.convert_dtype(declared.dtype)
+    return TensorType("bfloat16" if dtype == "uint16" else dtype, tuple(declared.shape))
+
+
 @functools.cache
 def _pir_name(type_: str) -> str:
     return _PIR_NAMES.get(type_) or re.sub(r"^(elementwise|reduce)_|(_v)?2$", "", type_)
@@ -62,8 +67,7 @@ class _Reader:
         declared = self._declared.get(var.address)
         if declared is None or declared.type not in (DENSE, VarType.SELECTED_ROWS):
             return None
-        dtype = paddle.base.data_feeder.convert_dtype(declared.dtype)
-        return TensorType("bfloat16" if dtype == "uint16" else dtype, tuple(declared.shape))
+        return type_of_variable(declared)
 
     def _find(self, value: Any) -> Var | None:
         if isinstance(value, paddle.base.framework.Variable):

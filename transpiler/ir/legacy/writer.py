@@ -49,7 +49,7 @@ class LegacyWriter:
     has_device_init = True
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self.program = program
         self._block = program.global_block()
         self._ops = list(self._block.ops)
         self._before: Any = None
@@ -74,6 +74,7 @@ class LegacyWriter:
 
     def _add(self, type_: str, inputs: Slots, outputs: Slots, **attributes: Any) -> None:
         desc = self._new_op(type_).desc
+        role = attributes.pop("op_role", _ROLE)
         for slot, names in inputs.items():
             desc.set_input(slot, list(names))
         for slot, names in outputs.items():
@@ -82,7 +83,7 @@ class LegacyWriter:
         types = {each.name: core.AttrType(each.type) for each in _protos()[type_].attrs}
         for name, value in attributes.items():
             getattr(desc, _SETTERS[types[name]])(name, value)
-        desc._set_int32_attr("op_role", _ROLE)
+        desc._set_int32_attr("op_role", role)
         desc.check_attrs()
 
     def _new_var(self, dtype: Any, type_: Any = DENSE) -> str:
@@ -102,20 +103,22 @@ class LegacyWriter:
     @functools.cached_property
     def _initialised(self) -> set[str]:
         # A main program writes its parameters too, but is only asked for variables of ours.
-        return initialised_by(self._program)
+        return initialised_by(self.program)
 
     def from_scope(self, name: str, type_: TensorType) -> Var:
         if name in self._from_scope:
             return self._from_scope[name]
         var = self._from_scope[name] = Var(name)
-        if name in self._initialised:
+        if self.uses(name):
+            self._hidden_dtypes[name] = _dtype(type_.dtype)
+        elif name in self._initialised:
             # A second op with a parameter as its output would break later programs on this startup.
             var.address = self._like(var)
             self._add("share_data", {"X": [name]}, {"Out": [var.address]})
         else:
             # Saving skips what is RAW, and loading what looks like a feed.
             hidden = {"type": VarType.RAW, "persistable": True, "need_check_feed": True}
-            self._program.global_block().create_var(name=name, **hidden)
+            self.program.global_block().create_var(name=name, **hidden)
             self._hidden_dtypes[name] = _dtype(type_.dtype)
             if type_ == COUNTER:
                 # If it is missing, Paddle does not say which variable is, but shows the stack of
@@ -123,11 +126,15 @@ class LegacyWriter:
                 self._add("assign", {"X": [name]}, {"Out": [self._like(var)]}, op_callstack=[name])
         return var
 
+    def uses(self, name: str) -> bool:
+        declared = self.program.global_block().vars.get(name)
+        return declared is not None and declared.type == VarType.RAW
+
     @contextmanager
     def branch(self, condition: Var) -> Iterator[None]:
         outside = self._block, self._before
-        body = self._program._create_block(self._block.idx)
-        self._program._rollback()
+        body = self.program._create_block(self._block.idx)
+        self.program._rollback()
         self._block, self._before = body, None
         yield
         self._block, self._before = outside
@@ -163,11 +170,12 @@ class LegacyWriter:
         self._fill(name, type_, 0)
         self._from_scope[name] = Var(name)
 
-    def comm_init(self, handle: str, **attributes: Any) -> None:
-        ours = [op.output("Handle") for op in self._ops if op.type == OpType.COMM_INIT]
+    def comm_init(self, type_: OpType, handle: str, **attributes: Any) -> None:
+        inits = (OpType.COMM_INIT, OpType.STATIC_INIT)
+        ours = [op.output("Handle") for op in self._ops if op.type in inits]
         self._declare(handle, COUNTER)
         after = {"After@OPTIONAL": ours[-1]} if ours else {}
-        self._add(OpType.COMM_INIT.value, after, {"Handle": [handle]}, **attributes)
+        self._add(type_.value, after, {"Handle": [handle]}, **attributes)
         self._from_scope[handle] = Var(handle)
 
     def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None:
@@ -195,6 +203,21 @@ class LegacyWriter:
         self._add(
             type_.value, {"Handle": [handle.address], f"X{suffix}": names}, outputs, **attributes
         )
+
+    def static_collective(
+        self, type_: OpType, handle: Var, operand: Any, result: TensorType, **attributes: int
+    ) -> Any:
+        value = self._block.var(self._new_var(operand.dtype))
+        value.desc.set_shape(result.shape)
+        value.stop_gradient = operand.stop_gradient
+        self._add(
+            type_.value,
+            {"Handle": [handle.address], "X": [operand.name]},
+            {"HandleOut": [handle.address], "Out": [value.name]},
+            op_role=int(self.program._op_role),
+            **attributes,
+        )
+        return value
 
     def update_is_due(self, handle: Var) -> Var:
         due = self._new_var(VarType.BOOL)

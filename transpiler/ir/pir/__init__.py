@@ -1,13 +1,15 @@
 """The adapter for PIR, Paddle's default IR since 3.0."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
-from ..adapter import Program
-from ..graph import Graph
+from ...errors import TranspileError
+from ..adapter import IN_CONTROL_FLOW, NO_OPERAND, Program
+from ..graph import Graph, TensorType
 from ..writer import Writer
 from . import reader, writer
 
@@ -19,8 +21,24 @@ class PirAdapter:
     def initialised_by(self, startup: Program) -> set[str]:
         return set(reader.initialisers(startup.global_block().ops))
 
+    def type_of_operand(self, main: Program, value: Any) -> TensorType:
+        block = main.global_block()
+        if paddle.base.libpaddle.pir.get_current_insertion_point().block() != block:
+            raise TranspileError(IN_CONTROL_FLOW)
+        if not isinstance(value, paddle.pir.Value):
+            raise TranspileError(NO_OPERAND.format(type(value).__name__))
+        type_ = reader.type_of_value(value)
+        if type_ is None or value.block != block:
+            raise TranspileError(NO_OPERAND.format("this one"))
+        return type_
+
     def new_program(self) -> Program:
         return paddle.pir.Program()
+
+    def load(self, path: Path) -> Program:
+        program = self.new_program()
+        paddle.base.core.deserialize_pir_program(str(path), program)
+        return program
 
     def writing(self, program: Program) -> AbstractContextManager[Writer]:
         return writer.writing(program)

@@ -39,6 +39,12 @@ def initialisers(ops: Iterable[Any]) -> dict[str, Any]:
     return {op.str_attr(_SETTERS[op.name()]): op for op in ops if op.name() in _SETTERS}
 
 
+def type_of_value(value: Any) -> TensorType | None:
+    if not value.initialized() or not value.is_dense_tensor_type():
+        return None
+    return TensorType(value.dtype.name.lower(), tuple(value.shape))
+
+
 def _signature(op: Any) -> _Signature:
     name = op.name()
     type_ = name.partition(".")[2].removesuffix("_")
@@ -70,10 +76,7 @@ class _Reader:
     def _type_of(self, var: Var) -> TensorType | None:
         if not isinstance(var.address, tuple):
             return None
-        value = self._native[var.address[0]].result(var.address[1])
-        if not value.initialized() or not value.is_dense_tensor_type():
-            return None
-        return TensorType(value.dtype.name.lower(), tuple(value.shape))
+        return type_of_value(self._native[var.address[0]].result(var.address[1]))
 
     def _find(self, value: Any) -> Var | None:
         found = self._vars.get(value.hash(), []) if isinstance(value, paddle.pir.Value) else []

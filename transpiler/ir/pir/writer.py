@@ -23,7 +23,7 @@ def writing(program: Program) -> Iterator["PirWriter"]:
     sys.tracebacklimit = 0
     try:
         with paddle.static.program_guard(program):
-            yield PirWriter(program.global_block())
+            yield PirWriter(program)
     finally:
         del sys.tracebacklimit
         if limit is not None:
@@ -34,10 +34,11 @@ class PirWriter:
     ops_get_variables = True
     has_device_init = False
 
-    def __init__(self, block: Any) -> None:
-        self._block = block
-        self._ops = block.ops
-        self._from_scope: dict[str, Var] = {}
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._block = program.global_block()
+        self._ops = self._block.ops
+        self._from_scope = {name: Var(value) for name, value in self._block.kwargs().items()}
         self._handle: str | None = None  # one that this program sets
         # The executor prints every op at every step, so ops on the same tensors share a vector.
         self._vectors: dict[tuple[Var, ...], Any] = {}
@@ -77,6 +78,9 @@ class PirWriter:
                 self._aim(self._before)
             self._from_scope[name] = Var(value)
         return self._from_scope[name]
+
+    def uses(self, name: str) -> bool:
+        return name in self._from_scope
 
     def _initialised(self, setter: Any, name: str) -> Any:
         if setter.name() != "builtin.set_parameter":
@@ -131,10 +135,10 @@ class PirWriter:
         _pir_ops.set_parameter(value, name)
         self._from_scope[name] = Var(_pir_ops.parameter(name))
 
-    def comm_init(self, handle: str, **attributes: Any) -> None:
+    def comm_init(self, type_: OpType, handle: str, **attributes: Any) -> None:
         ours = [op for op in self._ops if op.name().startswith("custom_op.pdc_")]
         after = ours[-1].result(0) if ours else None
-        [value] = _C_ops._run_custom_op(OpType.COMM_INIT.value, after, *attributes.values())
+        [value] = _C_ops._run_custom_op(type_.value, after, *attributes.values())
         self._set(handle, value)
         self._handle = handle
 
@@ -163,6 +167,15 @@ class PirWriter:
             for split in result.all_used_ops():
                 split.erase()
             result.set_type(vector.type())
+
+    def static_collective(
+        self, type_: OpType, handle: Var, operand: Any, result: TensorType, **attributes: int
+    ) -> Any:
+        token, value = _C_ops._run_custom_op(
+            type_.value, handle.address, operand, *attributes.values()
+        )
+        token.stop_gradient, value.stop_gradient = True, operand.stop_gradient
+        return value
 
     def update_is_due(self, handle: Var) -> Var:
         return Var(_C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, handle.address)[0])

@@ -1,0 +1,47 @@
+// What all our custom ops have in common.
+#pragma once
+
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/core/enforce.h"
+#include "tensors.h"
+
+namespace pdc {
+
+using Shapes = std::vector<std::vector<int64_t>>;
+using DataTypes = std::vector<phi::DataType>;
+using Attributes = std::vector<paddle::any>;
+
+// Of the ways to throw from an op, this one reaches Python as a RuntimeError with our text.
+template <typename Body>
+auto reporting(Body body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    PADDLE_THROW(common::errors::Unavailable("%s", error.what()));
+  }
+}
+
+inline int64_t number_in(const paddle::Tensor& handle) {
+  return handle.initialized() ? *handle.data<int64_t>() : 0;
+}
+
+// It closes what it stands for when the scope goes, or the startup program runs again.
+inline paddle::Tensor owning_handle(int64_t number, void (*close)(int64_t)) {
+  const std::shared_ptr<int64_t> value(new int64_t(number), [close](int64_t* owned) {
+    close(*owned);
+    delete owned;
+  });
+  return tensor_over(value.get(), {1}, phi::DataType::INT64, value);
+}
+
+// Shape and type inference for an op whose only output is one value.
+inline Shapes one_value(const Shapes&, const std::vector<Shapes>&, const Attributes&) {
+  return {{1}};
+}
+
+template <phi::DataType kType>
+DataTypes of_type(const DataTypes&, const std::vector<DataTypes>&, const Attributes&) {
+  return {kType};
+}
+
+}  // namespace pdc

@@ -1,0 +1,85 @@
+"""Predict each rewriter's communication time, for 2 to 1,024 ranks.
+
+PROGRAM is a training program that paddle.static.save() wrote after minimize() and before
+transpile(): the path that it was given, or the .json or .pdmodel file. Give a profile or a network:
+
+    paddle-collective predict model --profile profile.json
+    paddle-collective predict model --latency 50us --bandwidth 10Gbit
+"""
+
+import argparse
+from pathlib import Path
+
+from ..ops.cluster import whole_number
+from ..ops.cost_model import PROFILE_VARIABLE, CostModel
+from ..ops.profile import Profile
+from . import units
+
+RANKS = tuple(2**power for power in range(1, 11))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("program", type=Path, metavar="PROGRAM")
+    add("--profile", type=Path, help=f"default: {PROFILE_VARIABLE}")
+    add("--latency", help="of one message, such as 50us")
+    add("--bandwidth", help="of one host in each direction, such as 10Gbit or 1.25GB/s")
+    add("--k-steps", default=16, help="LocalSGD's steps between meetings (default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    cost, basis = _cost_model(arguments)
+    k_steps = whole_number("--k-steps", arguments.k_steps, 1, 2**31 - 1)
+    # Paddle takes seconds to import, so this comes after the checks.
+    from .. import transpiler
+    from ..transpiler.ir import load_program
+    from ..transpiler.prediction import predict
+
+    rewriters = {
+        ("GradAllReduce", ""): transpiler.GradAllReduce(),
+        ("LocalSGD", f"k_steps={k_steps}"): transpiler.LocalSGD(k_steps=k_steps),
+        ("SingleProcess", "MultiThread"): transpiler.SingleProcessMultiThread(threads=1),
+        **{
+            ("MultiThread", mode): transpiler.MultiThread(trans_mode=mode, threads=1)
+            for mode in ("all_reduce", "fuse_all_reduce", "all_gather")
+        },
+    }
+    predictions = predict(load_program(arguments.program), list(rewriters.values()), cost, RANKS)
+    cells = [cell for each in predictions for cell in each.seconds]
+    if not any(isinstance(cell, float) for cell in cells):
+        raise ValueError(f"no rewriter takes {arguments.program}: {cells[0]}")
+
+    print("A PREDICTION, not a measurement: milliseconds of communication a step.")
+    print(f"From {basis}.\n")
+    for first, line in zip(("ranks", ""), zip(*rewriters, strict=True), strict=True):
+        print(f"{first:>6}" + "".join(f"{title:>17}" for title in line))
+    for row, ranks in enumerate(RANKS):
+        print(f"{ranks:6}" + "".join(f"{_shown(each.seconds[row]):>17}" for each in predictions))
+    print("\nPart of this time may hide behind computation. Each rank has one thread.")
+    for each in predictions:
+        if refusals := [cell for cell in each.seconds if not isinstance(cell, float)]:
+            print(f"-: {refusals[0]}")
+    if sparse := sorted({name for each in predictions for name in each.sparse}):
+        print(f"Sparse gradients depend on the data, and are not counted: {', '.join(sparse)}.")
+
+
+def _shown(seconds: float | Exception) -> str:
+    return f"{1000 * seconds:,.3f}" if isinstance(seconds, float) else "-"
+
+
+def _cost_model(arguments: argparse.Namespace) -> tuple[CostModel, str]:
+    """With the words for what it rests on."""
+    latency, bandwidth = arguments.latency, arguments.bandwidth
+    if latency is not None and bandwidth is not None and arguments.profile is None:
+        link = units.seconds("--latency", latency), units.rate("--bandwidth", bandwidth)
+        basis = f"a latency of {1e6 * link[0]:,g} us and {8e-9 * link[1]:,g} Gbit/s"
+        return CostModel.of_link(*link), f"{basis}, with each rank on a host of its own"
+    cost = None
+    if latency is None and bandwidth is None:
+        given = arguments.profile
+        cost = CostModel(Profile.load(given)) if given else CostModel.from_env()
+    if cost is None:
+        raise ValueError("give either --profile, or both --latency and --bandwidth.")
+    profile = cost.profile
+    layout = "hosts like those" if cost.crosses_hosts else "one host with a core for every rank"
+    return cost, f"a profile of {profile.ranks} ranks on {profile.backend}, extended to {layout}"

@@ -1,0 +1,131 @@
+"""Collectives as ops in a user's own static program. They need no `transpile()`.
+
+Each adds an op to the default main program and returns its result, a new value. The first also
+makes the default startup program join the launcher's job, so build the program before that runs.
+All ranks must run the same collectives in the same order. They have no gradients.
+"""
+
+from typing import Any
+
+import paddle
+
+from ..ops import settings
+from ..ops.arrays import require_dtype
+from ..ops.cluster import Cluster, under_launcher, whole_number
+from ..ops.communicator import REDUCTIONS
+from ..ops.exiting import leave_jobs_at_exit
+from ..ops.loader import load_ops
+from .errors import TranspileError, checking_arguments
+from .ir import Adapter, adapter_for
+from .ir.graph import TensorType
+from .ir.writer import COUNTER, STATIC_HANDLE, OpType, Writer
+from .lowering.lowering import handle_name, require_static_support
+from .runtime.at_exit import plans
+
+__all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
+
+
+def all_reduce(x: Any, op: str = "sum") -> Any:
+    """The "sum", "mean", "prod", "min" or "max" of `x` over ranks."""
+    return _add(OpType.STATIC_ALL_REDUCE, x, op=op)
+
+
+def broadcast(x: Any, root: int = 0) -> Any:
+    """The root's `x`. Every rank's must have the same shape."""
+    return _add(OpType.STATIC_BROADCAST, x, root=root)
+
+
+def all_gather(x: Any) -> Any:
+    """All ranks' `x`, in the shape `(ranks, *x.shape)`."""
+    return _add(OpType.STATIC_ALL_GATHER, x)
+
+
+def reduce_scatter(x: Any, op: str = "sum") -> Any:
+    """This rank's part of `all_reduce(x, op)`, which is split evenly along axis 0."""
+    return _add(OpType.STATIC_REDUCE_SCATTER, x, op=op)
+
+
+def all_to_all(x: Any) -> Any:
+    """Split `x` evenly along axis 0, and return each rank's part for this one, in rank order."""
+    return _add(OpType.STATIC_ALL_TO_ALL, x)
+
+
+def _add(type_: OpType, x: Any, op: str = "sum", root: int = 0) -> Any:
+    if paddle.in_dynamic_mode():
+        raise TranspileError(
+            "the static collectives need paddle.enable_static(). For tensors that already have "
+            "values, use paddle_collective.ops.Communicator."
+        )
+    if not under_launcher():
+        raise TranspileError(
+            "the static collectives take their job from the launcher. Start this script with "
+            "`fleetrun --host 127.0.0.1 --nproc_per_node 2`."
+        )
+    main = paddle.static.default_main_program()
+    ir = adapter_for(main)
+    given = ir.type_of_operand(main, x)
+    with checking_arguments():
+        cluster = Cluster.describe()
+        require_dtype(given.dtype, "x")
+        attributes = {"ranks": cluster.size, "op": REDUCTIONS[op], "root": -1}
+        if type_ is OpType.STATIC_BROADCAST:
+            attributes["root"] = whole_number("root", root, 0, cluster.size - 1)
+    if attributes["op"] == REDUCTIONS["mean"] and not given.is_float:
+        raise TranspileError(f'op="mean" needs floats, not {given.dtype}. Cast x, or use "sum".')
+    result = TensorType(given.dtype, _result_shape(type_, given.shape, cluster.size))
+
+    with ir.writing(main) as writer:
+        earlier = _handles_of_plans(writer)
+    _join_at_startup(ir, cluster)
+    with ir.writing(main) as writer:
+        handle = writer.from_scope(STATIC_HANDLE, COUNTER)
+        for name in earlier:
+            writer.custom(OpType.FENCE, writer.from_scope(name, COUNTER), handle)
+        return writer.static_collective(type_, handle, x, result, **attributes)
+
+
+def _result_shape(type_: OpType, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+    if type_ is OpType.STATIC_ALL_GATHER:
+        return (ranks, *shape)
+    if type_ not in (OpType.STATIC_REDUCE_SCATTER, OpType.STATIC_ALL_TO_ALL):
+        return shape
+    if not shape:
+        raise TranspileError("x is split along axis 0, so it needs an axis.")
+    if shape[0] > 0 and shape[0] % ranks:
+        raise TranspileError(
+            f"x has {shape[0]} rows, which cannot be split evenly among {ranks} ranks. Pad it."
+        )
+    return shape if type_ is OpType.STATIC_ALL_TO_ALL else (shape[0] // ranks, *shape[1:])
+
+
+def _handles_of_plans(writer: Writer) -> list[str]:
+    """Of those that have been applied to the program. Their ops must come before the new one."""
+    names = []
+    for plan in plans:
+        if plan._key is None:
+            continue
+        if writer.uses(handle_name(plan._key)) or writer.program is plan.main_program:
+            require_static_support(plan._decisions)
+            names.append(handle_name(plan._key))
+    return names
+
+
+def _join_at_startup(ir: Adapter, cluster: Cluster) -> None:
+    startup = paddle.static.default_startup_program()
+    with checking_arguments():
+        groups = settings.memory_groups(settings.choose_backend(None), cluster)
+        timeout = settings.choose_timeout(None)
+    load_ops()
+    leave_jobs_at_exit()
+    if STATIC_HANDLE in ir.initialised_by(startup):
+        return
+    with ir.writing(startup) as writer:
+        writer.comm_init(
+            OpType.STATIC_INIT,
+            STATIC_HANDLE,
+            rank=cluster.rank,
+            endpoints=list(cluster.endpoints),
+            job_id=cluster.job_id,
+            host_of=list(groups),
+            timeout=timeout,
+        )
