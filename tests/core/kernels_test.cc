@@ -2,6 +2,7 @@
 #include <random>
 
 #include "check.h"
+#include "core/kernels/copy.h"
 #include "core/kernels/reduce.h"
 
 using namespace pdc;
@@ -64,5 +65,28 @@ TEST(the_chosen_kernel_gives_the_bits_of_a_plain_loop) {
         }
       }
     });
+  }
+}
+
+TEST(boxes_are_swapped_at_any_alignment_and_nothing_else_is_touched) {
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::string box(500, 0), in = box, out = box;
+    for (std::string* each : {&box, &in, &out})
+      std::generate(each->begin(), each->end(), std::ref(random));
+    const size_t bytes = random() % 400, box_at = random() % 70, out_at = random() % 70;
+    const Stores stores = trial % 2 ? Stores::kCached : Stores::kStreamed;
+    const int use = random() % 4;
+    const bool takes = use != 0, refills = use < 2;
+    std::string wanted_box = box, wanted_out = out;
+    if (takes) wanted_out.replace(out_at, bytes, box, box_at, bytes);
+    if (refills) wanted_box.replace(box_at, bytes, in, 3, bytes);
+    if (use == 3) {
+      copy_piece(&box[box_at], &out[out_at], bytes, stores);
+    } else {
+      swap_box(&box[box_at], refills ? &in[3] : nullptr, takes ? &out[out_at] : nullptr, bytes,
+               stores);
+    }
+    CHECK(box == wanted_box && out == wanted_out);
   }
 }

@@ -99,6 +99,7 @@ void Communicator::run_next(std::unique_lock<std::mutex>& lock) {
   bool succeeded = false;
   try {
     channel_->enter(task.ticket, task.call);
+    channel_->set_caller_waits(std::this_thread::get_id() != worker_.get_id());
     task.work(*hierarchy_);
     channel_->finish();
     succeeded = true;

@@ -10,9 +10,12 @@ namespace pdc {
 // A count in shared memory that one rank raises and the others wait on. It may wrap around.
 class ShmCounter {
  public:
-  void publish(uint32_t value);
+  // When any counter of the group last woke a rank, in ticks of the Clock.
+  using LastWakeup = std::atomic<int64_t>;
+
+  void publish(uint32_t value, LastWakeup& last_wakeup);
   // Spins briefly, then sleeps.
-  void await(uint32_t value, Channel& channel);
+  void await(uint32_t value, const LastWakeup& last_wakeup, Channel& channel);
 
  private:
   std::atomic<uint32_t> value_;

@@ -1,5 +1,7 @@
 #include "core/collectives/shm_group.h"
 
+#include "core/kernels/copy.h"
+
 namespace pdc {
 
 ShmGroup::ShmGroup(Channel& channel, std::vector<int> ranks, size_t round_bytes, size_t small_bytes)
@@ -19,28 +21,34 @@ ShmGroup::Greeting& ShmGroup::greeting(int member) const {
                                       index * greeting_bytes());
 }
 
-char* ShmGroup::box(int sender, int owner, size_t round) const {
-  const size_t index = (sender * size_ + owner) * kRing + round % kRing;
+char* ShmGroup::box(int holder, int peer, size_t round) const {
+  if (traded_[round % kRing]) std::swap(holder, peer);
+  const size_t index = (holder * size_ + peer) * kRing + round % kRing;
   return segment_.data() + boxes_offset() + index * box_bytes_;
 }
 
 void ShmGroup::greet(const Call& call) {
   greeting(me_).call = call;
-  greeting(me_).collective.publish(collectives_);
+  greeting(me_).collective.publish(collectives_, last_wakeup());
 }
 
 void ShmGroup::await_greetings(const Call& call) {
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
-    greeting(member).collective.await(collectives_, channel_);
+    greeting(member).collective.await(collectives_, last_wakeup(), channel_);
     channel_.require_same_call(call, ranks_[member], greeting(member).call);
   }
   channel_.progressed();
 }
 
+void ShmGroup::publish(ShmCounter Desk::* counter, size_t round) {
+  (desk(me_).*counter).publish(rounds_before_ + round + 1, last_wakeup());
+}
+
 void ShmGroup::await_all(ShmCounter Desk::* counter, size_t round) {
   for (int member = 0; member < size_; ++member) {
-    if (member != me_) (desk(member).*counter).await(rounds_before_ + round + 1, channel_);
+    if (member == me_) continue;
+    (desk(member).*counter).await(rounds_before_ + round + 1, last_wakeup(), channel_);
   }
   channel_.progressed();
 }
@@ -60,26 +68,37 @@ void ShmGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
 void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge& merge) {
   const Pieces pieces(buffer.bytes(), size_, box_bytes_);
   Merger merger(merge, buffer, me_, Merger::Results::kToBufferAndBoxes, reduction_);
+  const bool gives = merge.needs(me_), takes = merge.root != me_;
+  // What a rank has given is in its cache when the result comes.
+  const Stores stores = gives ? Stores::kCached : stores_for(buffer.bytes());
 
   const auto post = [&](size_t round) {
-    for (int owner = 0; owner < size_; ++owner) {
-      if (owner == me_ || !merge.needs(me_)) continue;
-      buffer.read(pieces.at(round, owner), box(me_, owner, round));
+    for (int owner = 0; owner < size_ && round < kRing; ++owner) {
+      if (owner != me_ && gives) buffer.read(pieces.at(round, owner), box(me_, owner, round));
     }
-    desk(me_).posted.publish(rounds_before_ + round + 1);
+    publish(&Desk::posted, round);
   };
   const auto merge_own = [&](size_t round) {
     if (round == 0) await_greetings(call);
     await_all(&Desk::posted, round);
     for (int sender = 0; sender < size_; ++sender) sources_[sender] = box(sender, me_, round);
     merger(pieces.at(round, me_), sources_);
-    desk(me_).merged.publish(rounds_before_ + round + 1);
+    publish(&Desk::merged, round);
   };
+  // Also fills the boxes for the next round that uses them.
   const auto collect = [&](size_t round) {
     await_all(&Desk::merged, round);
     for (int owner = 0; owner < size_; ++owner) {
-      if (owner == me_ || merge.root == me_) continue;
-      buffer.write(pieces.at(round, owner), box(me_, owner, round));
+      if (owner == me_) continue;
+      const Range now = takes ? pieces.at(round, owner) : Range{};
+      const Range next = gives ? pieces.at(round + kRing, owner) : Range{};
+      char* const place = box(me_, owner, round);
+      const char* in =
+          next.bytes > 0 && next.bytes == now.bytes ? buffer.contiguous(next) : nullptr;
+      buffer.for_each(now, [&](char* out, size_t at, size_t bytes) {
+        swap_box(place + at, in ? in + at : nullptr, out, bytes, stores);
+      });
+      if (!in) buffer.read(next, place);
     }
   };
   greet(call);
@@ -87,69 +106,89 @@ void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge
   rounds_before_ += pieces.rounds();
 }
 
-template <typename Take>
-void ShmGroup::deliver(const Call& call, const Routes& routes, Take take) {
-  ++collectives_;
+bool ShmGroup::greet_with(const Call& call, const Routes& routes) {
   const int copies = routes.same_to_all ? 1 : size_ - 1;
-  const bool is_small = routes.longest * copies <= small_bytes_;
-  // Where the data from one member to another lies on its way.
-  const auto place = [&](int sender, int owner, size_t round) {
-    const int copy = routes.same_to_all ? 0 : (owner - sender - 1 + size_) % size_;
-    if (is_small) return greeting(sender).data() + copy * routes.longest;
-    return box(sender, (sender + 1 + copy) % size_, round);
-  };
-  const auto fill = [&](Range range, size_t round) {
-    for (int copy = 0; copy < copies; ++copy) {
-      const int owner = (me_ + 1 + copy) % size_;
-      const Span part = routes.to[owner].within(range);
-      std::copy_n(part.data, part.bytes, place(me_, owner, round));
-    }
-  };
-  const auto empty = [&](Range range, size_t round) {
-    for (int sender = 0; sender < size_; ++sender) {
-      sources_[sender] =
-          sender == me_ ? routes.to[me_].within(range).data : place(sender, me_, round);
-    }
-    take(range);
-  };
-
-  if (is_small) {
-    fill({0, routes.longest}, 0);
-    greet(call);
-    await_greetings(call);
-    return empty({0, routes.longest}, 0);
+  if (routes.longest * copies > small_bytes_) return false;
+  for (int copy = 0; copy < copies; ++copy) {
+    const Span part = routes.to[(me_ + 1 + copy) % size_];
+    std::copy_n(part.data, part.bytes, greeting(me_).data() + copy * routes.longest);
   }
-  const Pieces pieces(routes.longest, 1, box_bytes_);
-  const auto post = [&](size_t round) {
-    fill(pieces.at(round, 0), round);
-    desk(me_).posted.publish(rounds_before_ + round + 1);
-  };
-  const auto take_own = [&](size_t round) {
-    if (round == 0) await_greetings(call);
-    await_all(&Desk::posted, round);
-    empty(pieces.at(round, 0), round);
-    desk(me_).merged.publish(rounds_before_ + round + 1);
-  };
   greet(call);
-  pieces.pipeline(post, take_own, [&](size_t round) { await_all(&Desk::merged, round); });
+  await_greetings(call);
+  for (int sender = 0; sender < size_; ++sender) {
+    const int copy = routes.same_to_all ? 0 : (me_ - sender - 1 + size_) % size_;
+    sources_[sender] =
+        sender == me_ ? routes.to[me_].data : greeting(sender).data() + copy * routes.longest;
+  }
+  return true;
+}
+
+template <typename Trade>
+void ShmGroup::trade_boxes(const Call& call, const Routes& routes, Trade trade) {
+  const Pieces pieces(routes.longest, 1, box_bytes_);
+  greet(call);
+  for (size_t round = 0; round < std::min(kRing, pieces.rounds()); ++round) {
+    for (int peer = 0; peer < size_; ++peer) {
+      const Span part = routes.to[peer].within(pieces.at(round, 0));
+      if (peer != me_) std::copy_n(part.data, part.bytes, box(me_, peer, round));
+    }
+    publish(&Desk::posted, round);
+  }
+  await_greetings(call);
+  for (size_t round = 0; round < pieces.rounds(); ++round) {
+    await_all(&Desk::posted, round);
+    traded_.flip(round % kRing);
+    const Range now = pieces.at(round, 0);
+    for (int peer = 0; peer < size_; ++peer) {
+      sources_[peer] = peer == me_ ? routes.to[me_].within(now).data : box(me_, peer, round);
+    }
+    trade(now, pieces.at(round + kRing, 0));
+    if (round + kRing < pieces.rounds()) publish(&Desk::posted, round + kRing);
+  }
+  // Nobody waits for this, but a count that fell far behind would seem to be ahead.
+  publish(&Desk::merged, pieces.rounds() - 1);
   rounds_before_ += pieces.rounds();
 }
 
 void ShmGroup::exchange(const Call& call, const Routes& routes) {
-  deliver(call, routes, [&](Range range) {
-    for (int sender = 0; sender < size_; ++sender) {
-      routes.from[sender].within(range).copy_from(sources_[sender]);
+  ++collectives_;
+  if (greet_with(call, routes)) {
+    for (int peer = 0; peer < size_; ++peer) routes.from[peer].copy_from(sources_[peer]);
+    return;
+  }
+  const Stores stores = stores_for(routes.longest * size_);
+  trade_boxes(call, routes, [&](Range now, Range next) {
+    for (int peer = 0; peer < size_; ++peer) {
+      const Span out = routes.from[peer].within(now), in = routes.to[peer].within(next);
+      char* const place = sources_[peer];
+      if (peer == me_) {
+        copy_piece(place, out.data, out.bytes, stores);
+        continue;
+      }
+      const size_t both = std::min(in.bytes, out.bytes);
+      swap_box(place, in.data, out.data, both, stores);
+      swap_box(place + both, nullptr, out.data + both, out.bytes - both, stores);
+      std::copy_n(in.data + both, in.bytes - both, place + both);
     }
   });
 }
 
 void ShmGroup::reduce_scatter(const Call& call, const Routes& routes, const Merge& merge,
                               Span out) {
-  deliver(call, routes, [&](Range range) {
+  const auto merge_into = [&](Span part) {
     merge.prepare(reduction_);
     reduction_.inputs.assign(sources_.begin(), sources_.end());
-    reduction_.outputs.push_back(out.within(range).data);
-    reduce(reduction_, range.bytes / size_of(merge.dtype));
+    reduction_.outputs.push_back(part.data);
+    reduce(reduction_, part.bytes / size_of(merge.dtype));
+  };
+  ++collectives_;
+  if (greet_with(call, routes)) return merge_into(out);
+  trade_boxes(call, routes, [&](Range now, Range next) {
+    merge_into(out.within(now));
+    for (int peer = 0; peer < size_; ++peer) {
+      const Span in = routes.to[peer].within(next);
+      if (peer != me_) std::copy_n(in.data, in.bytes, sources_[peer]);
+    }
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <vector>
 
 #include "core/collectives/pieces.h"
@@ -14,10 +15,11 @@ namespace pdc {
 // Each begins with a greeting: every rank shows its call to all. A little data travels with the
 // greeting, and then there is nothing else to wait for.
 //
-// For more, every ordered pair of ranks has a small ring of boxes. The sender fills a box, the
-// owner of the piece overwrites it with the result, and the sender empties it and fills it again.
-// So the same few cache lines go back and forth, and the caller's data is read once and written
-// once.
+// For more, every rank holds a small ring of boxes for each peer. In an allreduce the sender fills
+// a box, the owner of the piece overwrites it with the result, and the sender empties it and fills
+// it again. In an exchange two ranks trade boxes: each keeps the one that it has emptied, and fills
+// that. So a rank always writes into cache lines that it has just read, and the caller's data is
+// read once and written once.
 class ShmGroup {
  public:
   // `round_bytes` is how much of the buffer one round covers, and `small_bytes` how much of it the
@@ -42,20 +44,28 @@ class ShmGroup {
     char* data() { return reinterpret_cast<char*>(this + 1); }
   };
 
-  size_t greetings_offset() const { return size_ * sizeof(Desk); }
+  size_t greetings_offset() const { return (size_ + 1) * sizeof(Desk); }
   size_t greeting_bytes() const { return (sizeof(Greeting) + small_bytes_ + 127) / 128 * 128; }
   size_t boxes_offset() const { return greetings_offset() + 2 * size_ * greeting_bytes(); }
   Desk& desk(int member) const { return reinterpret_cast<Desk*>(segment_.data())[member]; }
+  ShmCounter::LastWakeup& last_wakeup() const {
+    return reinterpret_cast<ShmCounter::LastWakeup&>(desk(size_));
+  }
   Greeting& greeting(int member) const;
-  char* box(int sender, int owner, size_t round) const;
+  char* box(int holder, int peer, size_t round) const;
 
   void greet(const Call& call);
   void await_greetings(const Call& call);
+  void publish(ShmCounter Desk::* counter, size_t round);
   void await_all(ShmCounter Desk::* counter, size_t round);
   void run_in_rounds(const Call& call, const Buffer& buffer, const Merge& merge);
-  // Calls take(range) when `sources_` holds that range of what each member sends to this one.
-  template <typename Take>
-  void deliver(const Call& call, const Routes& routes, Take take);
+  // If the data is small enough, sends it, and sets `sources_` to what each member has for this
+  // one.
+  bool greet_with(const Call& call, const Routes& routes);
+  // Calls trade(now, next) when `sources_` holds the range `now` of what each member sends
+  // to this one. That must put the range `next` of what goes to each peer in its place.
+  template <typename Trade>
+  void trade_boxes(const Call& call, const Routes& routes, Trade trade);
 
   Channel& channel_;
   const std::vector<int> ranks_;
@@ -66,6 +76,7 @@ class ShmGroup {
   ShmSegment segment_;
   uint32_t rounds_before_ = 0;
   uint32_t collectives_ = 0;
+  std::bitset<kRing> traded_;  // the places in the ring at which ranks hold each other's boxes
   // By member. Kept between calls, because a small one has no time to allocate.
   std::vector<char*> sources_;
   Reduction reduction_{};

@@ -25,6 +25,8 @@ class Channel {
   struct Patience {
     Seconds timeout{600};
     Seconds warn_every{30};
+    // How long a caller that has nothing else to do looks for its peers before it sleeps.
+    Seconds stay_awake{0};
   };
 
   Channel(std::shared_ptr<Control> control, Patience patience);
@@ -43,6 +45,9 @@ class Channel {
   // Between these two calls, check() speaks of this collective.
   void enter(uint64_t collective, const Call& call);
   void finish();
+  // For the thread that runs the collective. Sleeping is cheap, but waking is slow.
+  void set_caller_waits(bool waits) { caller_waits_ = waits; }
+  Seconds stay_awake() const { return caller_waits_ ? patience_.stay_awake : Seconds(0); }
   // Some data has moved. The timeout measures silence, not the length of a transfer.
   void progressed() { progress_.fetch_add(1, std::memory_order_relaxed); }
   // From now on, Ctrl-C ends a wait that is getting nowhere.
@@ -87,6 +92,7 @@ class Channel {
   Job job_;
   std::atomic<uint64_t> started_{0};
   std::atomic<uint64_t> progress_{0};
+  bool caller_waits_ = false;
 
   std::mutex mutex_;
   uint64_t collective_ = 0;

@@ -30,6 +30,7 @@ std::shared_ptr<Group> open_group(const Job& job, const std::vector<int>& host_o
   options.host_of = host_of;
   options.connect = network();
   options.patience.timeout = timeout;
+  options.patience.stay_awake = std::chrono::milliseconds(10);
   options.opening = opening;
   const auto channel = std::make_shared<Channel>(control_for(job), options.patience);
   return std::make_shared<Group>(channel, options);

@@ -1,11 +1,8 @@
 #include "core/kernels/reduce.h"
 
+#include "core/kernels/avx2.h"
+
 #if defined(__x86_64__)
-
-#include <immintrin.h>
-
-// Only these functions use the wider instructions, so the library loads on any x86-64 processor.
-#define PDC_AVX2 __attribute__((target("avx2,f16c,prfchw")))
 
 namespace pdc {
 namespace {
@@ -39,10 +36,8 @@ PDC_AVX2 void store(BFloat16* to, __m256 values) {
 template <typename T>
 PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
   constexpr size_t kLanes = 32 / sizeof(Wide<T>);
-  constexpr size_t kLine = 64 / sizeof(T);
+  constexpr size_t kLine = kLineBytes / sizeof(T);
   constexpr size_t kVectors = kLine / kLanes;
-  // The inputs lie in a peer's cache and are about to be overwritten: ask for them for writing.
-  constexpr size_t kAheadBytes = 2048;
   const auto scale = static_cast<Wide<T>>(reduction.scale);
   const char* const* inputs = reduction.inputs.data();
   char* const* outputs = reduction.outputs.data();
@@ -54,6 +49,7 @@ PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
     decltype(load(static_cast<T*>(nullptr))) sums[kVectors] = {};
     for (size_t k = 0; k < input_count; ++k) {
       const T* input = reinterpret_cast<const T*>(inputs[k]) + at;
+      // It is about to be overwritten, so ask for it for writing.
       __builtin_prefetch(reinterpret_cast<const char*>(input) + kAheadBytes, 1);
       for (size_t v = 0; v < kVectors; ++v) {
         sums[v] = k == 0 ? load(input + v * kLanes) : sums[v] + load(input + v * kLanes);
@@ -70,10 +66,8 @@ PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
 }  // namespace
 
 size_t reduce_avx2(const Reduction& reduction, size_t count) {
-  // Every processor with AVX2 has F16C too.
-  static const bool supported = __builtin_cpu_supports("avx2");
   const bool adds = reduction.op == Op::kSum || reduction.op == Op::kMean;
-  if (!supported || !adds || !is_float(reduction.dtype)) return 0;
+  if (!has_avx2() || !adds || !is_float(reduction.dtype)) return 0;
   return with_float_type(reduction.dtype,
                          [&](auto type) { return reduce_lines<decltype(type)>(reduction, count); });
 }
