@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from pair import Host
 
-_SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
+BYTES_A_SECOND = 125_000_000
+_SHAPER = f"root tbf rate {8 * BYTES_A_SECOND}bit burst 256kb latency 20ms"
 
 
 def can_make_link(part: str) -> bool:

@@ -1,7 +1,9 @@
 """Training steps in Paddle: ours on a static program, and DataParallel in dygraph."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import paddle
@@ -52,14 +54,25 @@ def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], obj
         replicas = _until_exit.enter_context(transpiler.Replicas(plan))
         feeds = [_batch(workload, thread) for thread in range(2)]
         return lambda: replicas.run(feeds, [loss])
-    if variant == "together":
-        transpiler.GradAllReduce().transpile(startup, main)
-    if variant.startswith("k_steps="):
-        transpiler.LocalSGD(k_steps=int(variant.partition("=")[2])).transpile(startup, main)
+    plan = _transpile(startup, main, variant)
     exe, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
     exe.run(startup, scope=scope)
     feed = _batch(workload, rank)
-    return lambda: exe.run(main, feed=feed, fetch_list=[loss], scope=scope)
+    step = partial(exe.run, main, feed=feed, fetch_list=[loss], scope=scope)
+    step.plan = plan
+    return step
+
+
+def _transpile(startup, main, variant: str) -> transpiler.Plan | None:
+    option, _, value = variant.partition("=")
+    if option == "k_steps":
+        return transpiler.LocalSGD(k_steps=value).transpile(startup, main)
+    if option == "bucket_bytes":
+        return transpiler.GradAllReduce(bucket_bytes=value).transpile(startup, main)
+    if option in ("together", "profile"):
+        os.environ["PADDLE_COLLECTIVE_PROFILE"] = value
+        return transpiler.GradAllReduce().transpile(startup, main)
+    return None
 
 
 def dygraph_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:

@@ -1,4 +1,4 @@
-"""Two ranks of one engine, or one, which sleep until they are asked to work."""
+"""The ranks of one engine, as a rule two, which sleep until they are asked to work."""
 
 import json
 import os
@@ -21,30 +21,36 @@ class Host(NamedTuple):
     prefix: tuple[str, ...] = ()  # runs a command there
 
 
+def rank_environments(hosts: Sequence[Host]) -> list[dict[str, str]]:
+    """What the launcher would give each rank."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in (*hosts, 0)]
+        *ports, master = (probe.getsockname()[1] for probe in probes)
+    endpoints = [f"{host.address}:{port}" for host, port in zip(hosts, ports, strict=True)]
+    return [
+        {
+            "PADDLE_TRAINER_ID": str(rank),
+            "PADDLE_TRAINERS_NUM": str(len(hosts)),
+            "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+            "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+            "PADDLE_MASTER": f"{hosts[0].address}:{master}",
+            "PADDLE_DISTRI_BACKEND": "gloo",
+            "GLOO_SOCKET_IFNAME": host.interface,
+            "OMP_NUM_THREADS": "1",
+        }
+        for rank, host in enumerate(hosts)
+    ]
+
+
 class Pair(ExitStack):
     def __init__(self, engine: str, hosts: Sequence[Host] = (Host(), Host())) -> None:
         super().__init__()
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        with ExitStack() as held:
-            probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-            ports = [probe.getsockname()[1] for probe in probes]
-        endpoints = [f"{host.address}:{port}" for host, port in zip(hosts, ports, strict=False)]
         self._ranks = []
-        for rank, host in enumerate(hosts):
-            env = {
-                "PADDLE_TRAINER_ID": str(rank),
-                "PADDLE_TRAINERS_NUM": str(len(hosts)),
-                "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-                "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
-                "PADDLE_MASTER": f"{hosts[0].address}:{ports[2]}",
-                "PADDLE_DISTRI_BACKEND": "gloo",
-                "GLOO_SOCKET_IFNAME": host.interface,
-                "OMP_NUM_THREADS": "1",
-                "BENCH_FOLDER": str(self._folder),
-            }
+        for rank, (host, env) in enumerate(zip(hosts, rank_environments(hosts), strict=True)):
             process = subprocess.Popen(
                 [*host.prefix, sys.executable, Path(__file__).with_name("rank.py"), engine],
-                env=os.environ | env,
+                env=os.environ | env | {"BENCH_FOLDER": str(self._folder)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.enter_context((self._folder / f"log.{rank}").open("w")),
@@ -71,13 +77,15 @@ class Pair(ExitStack):
         return 1000 * max(self.ask("train", workload, variant, steps)) / steps
 
 
-def interleave(trials: dict[Any, Callable[[], float]], rounds: int) -> dict[Any, list[float]]:
-    """Run each trial once a round, after a round of warm-up, reversing the order each time."""
-    results: dict[Any, list[float]] = {name: [] for name in trials}
-    for number in range(rounds + 1):
+def interleave(
+    trials: dict[Any, Callable[[], Any]], rounds: int, warm_up: bool = True
+) -> dict[Any, list]:
+    """Run each trial once a round, reversing the order each time."""
+    results: dict[Any, list] = {name: [] for name in trials}
+    for number in range(rounds + warm_up):
         for name in reversed(trials) if number % 2 else trials:
             results[name].append(trials[name]())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[warm_up:] for name, values in results.items()}
 
 
 def median_of(combine: Callable[..., float], *series: list[float]) -> float:

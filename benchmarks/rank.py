@@ -10,7 +10,12 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 from workloads import Workload
+
+from paddle_collective.ops import Communicator
+from paddle_collective.tools.__main__ import main
+from paddle_collective.tools.timing import Timer
 
 RANK = int(os.environ["PADDLE_TRAINER_ID"])
 ENGINES = {
@@ -33,6 +38,34 @@ def train(workload: list, variant: str, steps: int) -> float:
     for _ in range(steps):
         step()
     return time.perf_counter() - start
+
+
+def buckets(workload: list, variant: str) -> list:
+    return _step(Workload(workload[0], tuple(workload[1])), variant).plan.buckets
+
+
+@functools.cache
+def _communicator():
+    return Communicator.from_env()
+
+
+def all_reduce(nbytes: int, repeats: int) -> float:
+    """Seconds for each, after one more that brings the ranks into step."""
+    array = np.full(nbytes // 4, 0, "float32")
+    _communicator().all_reduce(array)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        _communicator().all_reduce(array)
+    return (time.perf_counter() - start) / repeats
+
+
+def profile(path: str) -> None:
+    main(["profile", "--output", path])
+
+
+def collectives(points: list) -> list[float]:
+    largest = max(nbytes for _, nbytes in points)
+    return Timer(_communicator(), largest).seconds(list(map(tuple, points)))
 
 
 def memory() -> dict[str, int]:
@@ -84,5 +117,4 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     for request in sys.stdin:
         name, *arguments = json.loads(request)
-        action = {"train": train, "memory": memory, "sent": sent, "exchange": exchange}[name]
-        print(json.dumps(action(*arguments)), file=answers)
+        print(json.dumps(globals()[name](*arguments)), file=answers)

@@ -1,9 +1,14 @@
 """Measure the speed and memory targets. docs/performance.md has the method and the figures."""
 
 import argparse
+from pathlib import Path
 
+import collectives
+import cost_model
+import line_rate
 import local_sgd
 import memory
+import numpy as np
 import overlap
 import step_time
 import threads
@@ -14,9 +19,18 @@ PARTS = {
     "overlap": overlap,
     "threads": threads,
     "localsgd": local_sgd,
+    "collectives": collectives,
+    "linerate": line_rate,
+    "costmodel": cost_model,
     "memory": memory,
     "transpile": transpile_time,
 }
+
+
+def _ticks() -> np.ndarray:
+    """The last is stolen time. A part with more than a few percent of it should be run again."""
+    return np.array(Path("/proc/stat").read_text().split()[1:9], int)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -26,4 +40,9 @@ if __name__ == "__main__":
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     for name in args.only or PARTS:
+        before = _ticks()
         PARTS[name].measure(args.rounds)
+        spent = _ticks() - before
+        print(
+            f"\n({name}: the hypervisor took {spent[7] / spent.sum():.1%} of the processors' time)"
+        )
