@@ -12,8 +12,10 @@ import numpy as np
 
 # Bytes of the larger buffer, as nccl-tests counts them. One that is split has a value a rank.
 SIZES = (4, 1 << 10, *(16 << (10 + 2 * step) for step in range(7)))
-BATCHES = 5
-BATCH_SECONDS = 0.01
+# Many short batches, so that most of them miss the moments in which the machine does other work.
+BATCH_SECONDS = 0.0005
+POINT_SECONDS = 0.04
+MIN_BATCHES = 7
 
 
 class Ladder:
@@ -42,7 +44,7 @@ class Ladder:
         return (time.perf_counter() - start) / repeats
 
     def microseconds(self, nbytes: int, only: list[str]) -> dict[str, float]:
-        """For each collective the median of a few batches, after some calls to warm up."""
+        """For each collective the median of its batches, after some calls to warm up."""
         # Zeros, so that repeated sums stay finite. Filled, so that every page is a real one.
         counts = (nbytes // 4, max(nbytes // 4, self.engine.size))
         unsplit, split = (self._calls(np.full(count, 0, "float32")) for count in counts)
@@ -52,8 +54,10 @@ class Ladder:
             call()
             repeats = 1
             for _ in range(2):
-                repeats = 1 + int(BATCH_SECONDS / self._mean(self._batch(call, repeats)))
-            batches = [self._batch(call, repeats) for _ in range(BATCHES)]
+                each = self._mean(min(self._batch(call, repeats) for _ in range(2)))
+                repeats = 1 + int(BATCH_SECONDS / each)
+            count = max(MIN_BATCHES, int(POINT_SECONDS / each / repeats))
+            batches = [self._batch(call, repeats) for _ in range(count)]
             times[name] = 1e6 * statistics.median(batches)
         return times
 

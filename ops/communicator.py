@@ -193,7 +193,8 @@ class Communicator:
         return peer
 
     def _counts(self, name: str, given: Any) -> list[int]:
-        if not isinstance(given, Iterable) or len(counts := list(given)) != self._size:
+        counts = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(counts, Iterable) or len(counts := list(counts)) != self._size:
             raise ValueError(f"{name} must have a count for each of the {self._size} ranks.")
         return [whole_number(f"each of {name}", count, 0, MAX_COUNT) for count in counts]
 

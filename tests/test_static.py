@@ -161,3 +161,24 @@ def test_the_verifier_knows_which_results_differ_between_ranks(training, collect
     else:
         with pytest.raises(TranspileError, match="would drift apart"):
             training.transpile()
+
+
+def test_a_gradient_that_transpile_would_average_first_is_not_gathered(training):
+    static.all_gather(training.minimized[1][0][1])
+    with pytest.raises(TranspileError, match="already the mean"):
+        training.transpile()
+
+
+def test_the_startup_program_takes_none(training):
+    with (
+        paddle.static.program_guard(training.startup, training.startup),
+        pytest.raises(TranspileError, match="cannot stand in the startup program"),
+    ):
+        static.broadcast(paddle.ones([2]))
+
+
+def test_it_is_not_skipped_with_an_update(training):
+    bias = next(each for each in training.main.global_block().all_parameters() if each.ndim == 1)
+    paddle.assign(static.all_reduce(bias, "max"), bias)
+    with pytest.raises(TranspileError, match="skipped in runs that only accumulate"):
+        training.transpile(accumulate_steps=2)

@@ -112,11 +112,13 @@ def test_predict_reads_a_program_from_paddle_2_6(command, tmp_path_factory, read
         (("predict", "none", *LINK), "found no program at none"),
         (("predict", "profile.json", *LINK), "cannot read profile.json as a program"),
         (("predict", "forward", *LINK), "has no optimizer"),
-        (("predict", "transpiled", *LINK), "before transpile|already been transpiled"),
+        (("predict", "transpiled", *LINK), "has been transpiled"),
+        (("predict", "empty", *LINK), "cannot read empty.pdmodel as a program"),
     ],
 )
 def test_bad_input_is_named(command, tmp_path, words, message):
     profiles.saved(tmp_path)
+    Path("empty.pdmodel").touch()
     Training(optimizer=None).start().save("forward")
     Training().start().transpile(ON_PAPER).save("transpiled")
     with pytest.raises(SystemExit, match=message):

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     k_steps = whole_number("--k-steps", arguments.k_steps, 1, 2**31 - 1)
     # Paddle takes seconds to import, so this comes after the checks.
     from .. import transpiler
-    from ..transpiler.ir import load_program
+    from ..transpiler.ir.saved import find_saved, read_saved
     from ..transpiler.prediction import predict
 
     rewriters = {
@@ -44,21 +44,25 @@ def run(arguments: argparse.Namespace) -> None:
             for mode in ("all_reduce", "fuse_all_reduce", "all_gather")
         },
     }
-    predictions = predict(load_program(arguments.program), list(rewriters.values()), cost, RANKS)
+    file = find_saved(arguments.program)
+    predictions = predict(read_saved(file), list(rewriters.values()), cost, RANKS)
     cells = [cell for each in predictions for cell in each.seconds]
     if not any(isinstance(cell, float) for cell in cells):
-        raise ValueError(f"no rewriter takes {arguments.program}: {cells[0]}")
+        raise ValueError(f"no rewriter takes {file}: {cells[0]}")
 
     print("A PREDICTION, not a measurement: milliseconds of communication a step.")
-    print(f"From {basis}.\n")
+    print(f"For {file}, from {basis}.\n")
     for first, line in zip(("ranks", ""), zip(*rewriters, strict=True), strict=True):
         print(f"{first:>6}" + "".join(f"{title:>17}" for title in line))
     for row, ranks in enumerate(RANKS):
         print(f"{ranks:6}" + "".join(f"{_shown(each.seconds[row]):>17}" for each in predictions))
     print("\nPart of this time may hide behind computation. Each rank has one thread.")
-    for each in predictions:
-        if refusals := [cell for cell in each.seconds if not isinstance(cell, float)]:
-            print(f"-: {refusals[0]}")
+    firsts = (
+        next((str(cell) for cell in each.seconds if not isinstance(cell, float)), "")
+        for each in predictions
+    )
+    for refusal in filter(None, dict.fromkeys(firsts)):
+        print(f"-: {refusal}")
     if sparse := sorted({name for each in predictions for name in each.sparse}):
         print(f"Sparse gradients depend on the data, and are not counted: {', '.join(sparse)}.")
 

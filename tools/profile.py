@@ -40,7 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"also draw it, as {', '.join(PICTURES)} (default: a .png beside the profile)",
     )
     add("--max-bytes", default="64MiB", help="from 1MiB to 1GiB (default: %(default)s)")
-    add("--backend", help="auto, shm or gloo (default: PADDLE_COLLECTIVE_BACKEND, then auto)")
+    add(
+        "--backend",
+        type=str.lower,
+        choices=("auto", "shm", "gloo"),
+        help="default: PADDLE_COLLECTIVE_BACKEND, then auto",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

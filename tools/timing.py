@@ -26,6 +26,7 @@ Point = tuple[str, int]  # a collective, and the bytes of its larger buffer
 
 _PASSES = 5
 _BATCH_SECONDS = 0.008
+_PARTS = 8
 
 
 def ladder(ranks: int, largest: int) -> list[int]:
@@ -55,13 +56,17 @@ class Timer:
             if point not in repeats:
                 repeats[point] = self._repeats(call)
             # A message is timed there and back.
-            samples[point].append(self._batch(call, repeats[point]) / (1 + (point[0] == "send")))
+            ways = 2 if point[0] == "send" else 1
+            samples[point] += (each / ways for each in self._batch(call, repeats[point]))
         return [self._slowest(statistics.median(samples[point])) for point in points]
 
     def _repeats(self, call: Callable[[], object]) -> int:
         call()  # may have to connect first
         repeats = 1
-        while (each := self._slowest(self._batch(call, repeats))) * repeats < _BATCH_SECONDS / 2:
+        for _ in range(2):
+            each = self._slowest(min(self._batch(call, repeats)))
+            if each * repeats > _BATCH_SECONDS / 2:
+                break
             repeats = int(_BATCH_SECONDS / each) + 1
         return repeats
 
@@ -79,15 +84,19 @@ class Timer:
     def _slowest(self, seconds: float) -> float:
         return float(self._comm.all_reduce(np.array(seconds, np.float64), "max"))
 
-    def _batch(self, call: Callable[[], object], repeats: int) -> float:
+    def _batch(self, call: Callable[[], object], repeats: int) -> list[float]:
+        """The seconds a call in each of its parts."""
         # Untimed, these fill the caches and use up the burst that a shaped link allows.
         for _ in range(repeats // 2):
             call()
         self._comm.barrier()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) / repeats
+        parts = min(repeats, _PARTS)
+        clock = [time.perf_counter()]
+        for _ in range(parts):
+            for _ in range(repeats // parts):
+                call()
+            clock.append(time.perf_counter())
+        return list(np.diff(clock) / (repeats // parts))
 
     def _call(self, collective: str, nbytes: int) -> Callable[[], object]:
         comm = self._comm

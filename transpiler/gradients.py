@@ -225,6 +225,11 @@ def float_type(graph: Graph, parameter: Var) -> TensorType:
 
 
 def _describe(graph: Graph, parameter: Var, var: Var) -> Gradient:
+    if any(op.is_static_collective for op in var.readers):
+        raise TranspileError(
+            f"a static collective reads the gradient of `{parameter.name}`, which after "
+            "transpile() is already the mean over ranks. Leave out either it or transpile()."
+        )
     # Later writers, if any, work in place on the mean.
     makers = [op for op in var.writers if op.backward] or var.writers[:1]
     ready = makers[-1].index + 1 if makers else 0

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..ops.cost_model import CostModel
 from .decisions import Decisions, Exchange
 from .errors import TranspileError
-from .ir import Program, adapter_for
-from .rewriters.collective import Collective, refuse_second_time
+from .ir.graph import Graph
+from .rewriters.collective import Collective
 from .tuning import Fabric
 
 
@@ -18,11 +18,15 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    main: Program, rewriters: Sequence[Collective], cost: CostModel, ranks: Sequence[int]
+    graph: Graph, rewriters: Sequence[Collective], cost: CostModel, ranks: Sequence[int]
 ) -> list[Prediction]:
     """Hosts keep the profile's number of ranks, or on shm all ranks are on one."""
-    graph = adapter_for(main).read(main)
-    refuse_second_time(main, graph)
+    if graph.is_transpiled:
+        raise TranspileError("this program has been transpiled. Save it before transpile().")
+    if not any(op.updates for outer in graph.ops for op in outer.walk()):
+        raise TranspileError(
+            "this program has no optimizer. Save it by paddle.static.save(), after minimize()."
+        )
     profile = cost.profile
     a_host = -(-profile.ranks // profile.hosts) if cost.crosses_hosts else max(ranks)
     predictions = []

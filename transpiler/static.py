@@ -62,6 +62,11 @@ def _add(type_: OpType, x: Any, op: str = "sum", root: int = 0) -> Any:
             "`fleetrun --host 127.0.0.1 --nproc_per_node 2`."
         )
     main = paddle.static.default_main_program()
+    if main is paddle.static.default_startup_program():
+        raise TranspileError(
+            "a static collective cannot stand in the startup program. Put it in a program of its "
+            "own, and run that afterwards."
+        )
     ir = adapter_for(main)
     given = ir.type_of_operand(main, x)
     with checking_arguments():

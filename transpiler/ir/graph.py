@@ -111,6 +111,14 @@ class Graph:
     # The variable behind one of Paddle's own objects, or None if it is not in this program.
     find: Callable[[Any], Var | None]
 
+    @property
+    def is_transpiled(self) -> bool:
+        return any(
+            op.on_our_ring or (op.type.startswith("pdc_") and not op.is_static_collective)
+            for outer in self.ops
+            for op in outer.walk()
+        )
+
     def link(self) -> None:
         """Tell each variable which ops touch it."""
         for op in self.ops:

@@ -108,7 +108,7 @@ class Collective:
             )
 
         graph = ir.read(main)
-        refuse_second_time(main, graph)
+        _refuse_second_time(main, graph)
         training = self._analyse(graph, params_grads)
         choices = self._plan(training, Fabric(groups, cost))
         decisions = self._decide(training, groups, library, choices)
@@ -219,11 +219,8 @@ def refuse_compression(compression: object) -> None:
         raise TranspileError(f"compression={compression!r} is not available yet. Leave it out.")
 
 
-def refuse_second_time(main: Program, graph: Graph) -> None:
-    ops = (each for op in graph.ops for each in op.walk())
-    if hasattr(main, "_origin_program") or any(
-        op.on_our_ring or (op.type.startswith("pdc_") and not op.is_static_collective) for op in ops
-    ):
+def _refuse_second_time(main: Program, graph: Graph) -> None:
+    if hasattr(main, "_origin_program") or graph.is_transpiled:
         raise TranspileError(
             "the main program has already been transpiled. Call transpile() once for each program."
         )

@@ -1,5 +1,7 @@
 #include "core/collectives/pieces.h"
 
+#include "core/kernels/copy.h"
+
 namespace pdc {
 namespace {
 
@@ -50,7 +52,8 @@ void Merger::operator()(Range piece, const std::vector<char*>& boxes) {
     if (merge_.root < 0) return reduce(reduction_, bytes / size_of(reduction_.dtype));
     const char* source = reduction_.inputs[merge_.root];
     for (char* output : reduction_.outputs) {
-      if (output != source) std::memcpy(output, source, bytes);
+      copy_piece(source, output, bytes,
+                 output == own ? stores_for(buffer_.bytes()) : Stores::kCached);
     }
   });
 }

@@ -33,13 +33,14 @@ void ShmCounter::publish(uint32_t value, LastWakeup& last_wakeup) {
   syscall(SYS_futex, &value_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void ShmCounter::await(uint32_t value, const LastWakeup& last_wakeup, Channel& channel) {
+void ShmCounter::await(uint32_t value, bool shares_core, const LastWakeup& last_wakeup,
+                       Channel& channel) {
   uint32_t seen;
   const auto reached = [&] {
     seen = value_;
     return static_cast<int32_t>(seen - value) >= 0;
   };
-  for (int spin = 0; spin < kSpins; ++spin, relax()) {
+  for (int spin = 0; spin < (shares_core ? 1 : kSpins); ++spin, relax()) {
     if (reached()) return;
   }
   for (const auto start = Clock::now();; sched_yield()) {

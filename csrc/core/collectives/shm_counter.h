@@ -14,8 +14,8 @@ class ShmCounter {
   using LastWakeup = std::atomic<int64_t>;
 
   void publish(uint32_t value, LastWakeup& last_wakeup);
-  // Spins briefly, then sleeps.
-  void await(uint32_t value, const LastWakeup& last_wakeup, Channel& channel);
+  // Spins briefly, unless a peer needs this core, and then sleeps.
+  void await(uint32_t value, bool shares_core, const LastWakeup& last_wakeup, Channel& channel);
 
  private:
   std::atomic<uint32_t> value_;

@@ -1,5 +1,7 @@
 #include "core/collectives/shm_group.h"
 
+#include <sched.h>
+
 #include "core/kernels/copy.h"
 
 namespace pdc {
@@ -29,15 +31,20 @@ char* ShmGroup::box(int holder, int peer, size_t round) const {
 
 void ShmGroup::greet(const Call& call) {
   greeting(me_).call = call;
+  greeting(me_).core = sched_getcpu();
   greeting(me_).collective.publish(collectives_, last_wakeup());
 }
 
 void ShmGroup::await_greetings(const Call& call) {
+  const int core = sched_getcpu();
+  bool is_shared = false;
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
-    greeting(member).collective.await(collectives_, last_wakeup(), channel_);
+    greeting(member).collective.await(collectives_, shares_core_, last_wakeup(), channel_);
     channel_.require_same_call(call, ranks_[member], greeting(member).call);
+    is_shared |= greeting(member).core == core;
   }
+  shares_core_ = is_shared;
   channel_.progressed();
 }
 
@@ -48,7 +55,8 @@ void ShmGroup::publish(ShmCounter Desk::* counter, size_t round) {
 void ShmGroup::await_all(ShmCounter Desk::* counter, size_t round) {
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
-    (desk(member).*counter).await(rounds_before_ + round + 1, last_wakeup(), channel_);
+    (desk(member).*counter)
+        .await(rounds_before_ + round + 1, shares_core_, last_wakeup(), channel_);
   }
   channel_.progressed();
 }

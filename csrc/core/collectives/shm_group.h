@@ -40,6 +40,7 @@ class ShmGroup {
   struct Greeting {
     ShmCounter collective;
     Call call;
+    int core;
 
     char* data() { return reinterpret_cast<char*>(this + 1); }
   };
@@ -76,6 +77,7 @@ class ShmGroup {
   ShmSegment segment_;
   uint32_t rounds_before_ = 0;
   uint32_t collectives_ = 0;
+  bool shares_core_ = false;   // with a peer, at the last greeting
   std::bitset<kRing> traded_;  // the places in the ring at which ranks hold each other's boxes
   // By member. Kept between calls, because a small one has no time to allocate.
   std::vector<char*> sources_;

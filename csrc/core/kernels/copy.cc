@@ -15,14 +15,23 @@ void swap_bytes(char* box, const char* in, char* out, size_t begin, size_t end) 
 
 #if defined(__x86_64__)
 
-template <bool kIsBox, bool kRefills, Stores kStores>
+// Into the second cache, which can wait for many more lines at once than the first.
+PDC_AVX2 void prefetch_from_afar(const char* now) {
+  __builtin_prefetch(now + 2 * kAheadBytes, 0, 2);
+}
+
+template <bool kRefills, Stores kStores>
 PDC_AVX2 void move_lines(char* from, const char* in, char* out, size_t bytes) {
   const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(out) % kLineBytes);
   swap_bytes(from, in, out, 0, head);
   size_t at = head;
   for (; at + kLineBytes <= bytes; at += kLineBytes) {
-    __builtin_prefetch(from + at + kAheadBytes, kIsBox);
-    if (kRefills) __builtin_prefetch(in + at + kAheadBytes);
+    if (kRefills || kStores == Stores::kCached) {
+      __builtin_prefetch(from + at + kAheadBytes, 1);
+    } else {
+      prefetch_from_afar(from + at);
+    }
+    if (kRefills) prefetch_from_afar(in + at);
     if (kStores == Stores::kCached) __builtin_prefetch(out + at + kAheadBytes, 1);
     for (size_t half = at; half < at + kLineBytes; half += sizeof(__m256i)) {
       auto* const source = reinterpret_cast<__m256i*>(from + half);
@@ -42,7 +51,7 @@ PDC_AVX2 void move_lines(char* from, const char* in, char* out, size_t bytes) {
 
 #else
 
-template <bool kIsBox, bool kRefills, Stores kStores>
+template <bool kRefills, Stores kStores>
 void move_lines(char* from, const char* in, char* out, size_t bytes) {
   swap_bytes(from, in, out, 0, bytes);
 }
@@ -51,9 +60,8 @@ void move_lines(char* from, const char* in, char* out, size_t bytes) {
 
 template <bool kRefills>
 void take_lines(char* box, const char* in, char* out, size_t bytes, Stores stores) {
-  if (stores == Stores::kCached)
-    return move_lines<true, kRefills, Stores::kCached>(box, in, out, bytes);
-  move_lines<true, kRefills, Stores::kStreamed>(box, in, out, bytes);
+  if (stores == Stores::kCached) return move_lines<kRefills, Stores::kCached>(box, in, out, bytes);
+  move_lines<kRefills, Stores::kStreamed>(box, in, out, bytes);
 }
 
 }  // namespace
@@ -66,7 +74,7 @@ void swap_box(char* box, const char* in, char* out, size_t bytes, Stores stores)
 void copy_piece(const char* in, char* out, size_t bytes, Stores stores) {
   if (in == out) return;
   if (stores == Stores::kCached || !has_avx2()) return (void)std::copy_n(in, bytes, out);
-  move_lines<false, false, Stores::kStreamed>(const_cast<char*>(in), nullptr, out, bytes);
+  move_lines<false, Stores::kStreamed>(const_cast<char*>(in), nullptr, out, bytes);
 }
 
 }  // namespace pdc

@@ -9,7 +9,7 @@ namespace pdc {
 enum class Stores { kCached, kStreamed };
 
 inline Stores stores_for(size_t result_bytes) {
-  return result_bytes < (8 << 20) ? Stores::kCached : Stores::kStreamed;
+  return result_bytes < (4 << 20) ? Stores::kCached : Stores::kStreamed;
 }
 
 // Takes the box's bytes to `out`, and puts those of `in` in their place. Either may be null. Each

@@ -28,6 +28,8 @@ class LegacyAdapter:
             raise TranspileError(IN_CONTROL_FLOW)
         if not isinstance(value, paddle.base.framework.Variable):
             raise TranspileError(NO_OPERAND.format(type(value).__name__))
+        if value.type == reader.VarType.SELECTED_ROWS:
+            raise TranspileError("x is sparse. Build its embedding with sparse=False.")
         if value.type != reader.DENSE or value.block is not main.global_block():
             raise TranspileError(NO_OPERAND.format("this one"))
         return reader.type_of_variable(value)
