@@ -30,7 +30,7 @@ bench: $(INSTALLED) $(VENV)/peers $(VENV)/openmpi/peer $(VENV)/mpich/peer \
 lint: $(INSTALLED)
 	ruff check .
 	ruff format --check .
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	mkdir -p build/mypy/paddle_collective
 	ln -sfn -t build/mypy/paddle_collective $(CURDIR)/transpiler $(CURDIR)/ops $(CURDIR)/tools
 	cd build/mypy && mypy --config-file $(CURDIR)/pyproject.toml --explicit-package-bases paddle_collective
@@ -38,7 +38,7 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	ruff format .
 	ruff check --fix .
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

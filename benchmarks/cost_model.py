@@ -52,10 +52,10 @@ def _predictions(name: str, pair: Pair, cost: CostModel) -> None:
 def _buckets(name: str, model: str, pair: Pair, chosen: str, rounds: int) -> None:
     workload, steps = WORKLOADS[model]
     # Limits that give the same buckets are one trial.
-    plans = {each: str(pair.ask("buckets", workload, each)[0]) for each in (*SWEEP, chosen)}
+    plans = {each: tuple(pair.ask("buckets", workload, each)[0]) for each in (*SWEEP, chosen)}
     variants = {plan: variant for variant, plan in reversed(plans.items())}
     trials = {
-        plan: partial(pair.step_ms, workload, variants[plan], -(-steps // 2)) for plan in variants
+        plan: partial(pair.step_ms, workload, variants[plan], -(-steps // 4)) for plan in variants
     }
     times = interleave(trials, rounds)
     best, ours = min((plans[each] for each in SWEEP), key=lambda p: median(times[p])), plans[chosen]
@@ -66,5 +66,5 @@ def _buckets(name: str, model: str, pair: Pair, chosen: str, rounds: int) -> Non
     for plan in dict.fromkeys(plans.values()):
         title = "the profile's" if variants[plan] == chosen else variants[plan]
         mark = "  <- chosen" if plan == ours else ""
-        print(f"  {title:26}{plan.count('[') - 1:8}{median(times[plan]):9.1f}{mark}")
+        print(f"  {title:26}{len(plan):8}{median(times[plan]):9.1f}{mark}")
     verdict(f"the chosen buckets are within 5% of the best: {ratio:.3f}", ratio <= 1.05)

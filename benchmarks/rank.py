@@ -40,8 +40,9 @@ def train(workload: list, variant: str, steps: int) -> float:
     return time.perf_counter() - start
 
 
-def buckets(workload: list, variant: str) -> list:
-    return _step(Workload(workload[0], tuple(workload[1])), variant).plan.buckets
+def buckets(workload: list, variant: str) -> list[int]:
+    """The number of gradients in each."""
+    return list(map(len, _step(Workload(workload[0], tuple(workload[1])), variant).plan.buckets))
 
 
 @functools.cache

@@ -16,6 +16,8 @@ _OPS_A_BUCKET = 4
 # What a batch or a sequence is taken to be if the program leaves its size open.
 _OPEN_SIZE = 32
 _SMALLEST_LIMIT = 16 << 10
+# Predictions this close say less than what the model leaves out, such as caches and late ranks.
+_TIE = 1.005
 
 
 class Fabric(NamedTuple):
@@ -29,8 +31,9 @@ def bucket_limit(training: TrainingGraph, fabric: Fabric, most: float = math.inf
     """The limit for `fill_buckets`, which also closes a bucket at `most` gradients."""
     total = sum(each.type.nbytes for each in training.gradients if not each.var.sparse)
     between_hosts, cost = any(fabric.memory_groups), fabric.cost
+    by_rule = _by_rule(total, between_hosts)
     if cost is None or len(fabric.memory_groups) == 1 or not cost.profile.machine.op_seconds:
-        return _by_rule(total, between_hosts)
+        return by_rule
     if cost.crosses_hosts != between_hosts:
         warnings.warn(
             f"paddle-collective: {PROFILE_VARIABLE} was measured on {cost.profile.backend}, but "
@@ -39,15 +42,14 @@ def bucket_limit(training: TrainingGraph, fabric: Fabric, most: float = math.inf
             RuntimeWarning,
             stacklevel=1,
         )
-        return _by_rule(total, between_hosts)
+        return by_rule
     model = StepModel(training, cost, cost.members(fabric.memory_groups))
     limits = [
         _SMALLEST_LIMIT << step for step in range((total // _SMALLEST_LIMIT).bit_length() + 1)
     ]
-    return min(
-        reversed(limits),
-        key=lambda limit: model.seconds(fill_buckets(training.gradients, limit, most)),
-    )
+    steps = {each: model.seconds(fill_buckets(training.gradients, each, most)) for each in limits}
+    tied = [each for each in limits if steps[each] <= _TIE * min(steps.values())]
+    return min(tied, key=lambda limit: abs(math.log(limit / by_rule)))
 
 
 def _by_rule(total: int, between_hosts: bool) -> int:
