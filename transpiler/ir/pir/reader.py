@@ -60,6 +60,7 @@ def _signature(op: Any) -> _Signature:
 
 class _Reader:
     def __init__(self, program: Program) -> None:
+        self._program = program  # its ops and values do not keep it alive
         block = program.global_block()
         self._native = block.ops
         self._signatures: dict[str, _Signature] = {}
