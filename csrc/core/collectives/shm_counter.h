@@ -8,18 +8,33 @@
 namespace pdc {
 
 // A count in shared memory that one rank raises and the others wait on. It may wrap around.
-class ShmCounter {
+struct ShmCounter {
+  std::atomic<uint32_t> value;
+  std::atomic<uint32_t> sleepers;
+};
+
+// One rank's way to a group's counters. A wait spins, then yields, and then sleeps, and leaves out
+// the first two where they would keep others from this core.
+class ShmWaiter {
  public:
-  // When any counter of the group last woke a rank, in ticks of the Clock.
+  // When any rank of the group last woke another, in ticks of the Clock. It is in shared memory.
   using LastWakeup = std::atomic<int64_t>;
 
-  void publish(uint32_t value, LastWakeup& last_wakeup);
-  // Spins briefly, unless a peer needs this core, and then sleeps.
-  void await(uint32_t value, bool shares_core, const LastWakeup& last_wakeup, Channel& channel);
+  ShmWaiter(Channel& channel, LastWakeup& last_wakeup)
+      : channel_(channel), last_wakeup_(last_wakeup) {}
+
+  void publish(ShmCounter& counter, uint32_t value);
+  void await(ShmCounter& counter, uint32_t value);
+  void set_shares_core_with_peer(bool shares) { shares_core_ = shares; }
 
  private:
-  std::atomic<uint32_t> value_;
-  std::atomic<uint32_t> sleepers_;
+  template <typename Reached>
+  bool yield_until(Reached reached);
+
+  Channel& channel_;
+  LastWakeup& last_wakeup_;
+  bool shares_core_ = false;
+  Clock::time_point core_is_busy_until_;
 };
 
 }  // namespace pdc

@@ -14,6 +14,7 @@ ShmGroup::ShmGroup(Channel& channel, std::vector<int> ranks, size_t round_bytes,
       box_bytes_(Pieces::piece_bytes(round_bytes, size_)),
       small_bytes_(Pieces::piece_bytes(small_bytes, size_)),
       segment_(channel, ranks_, boxes_offset() + size_ * size_ * kRing * box_bytes_),
+      waiter_(channel, reinterpret_cast<ShmWaiter::LastWakeup&>(desk(size_))),
       sources_(size_) {}
 
 // Each has two, which take turns: a rank can be one collective ahead of the slowest, but not two.
@@ -32,7 +33,7 @@ char* ShmGroup::box(int holder, int peer, size_t round) const {
 void ShmGroup::greet(const Call& call) {
   greeting(me_).call = call;
   greeting(me_).core = sched_getcpu();
-  greeting(me_).collective.publish(collectives_, last_wakeup());
+  waiter_.publish(greeting(me_).collective, collectives_);
 }
 
 void ShmGroup::await_greetings(const Call& call) {
@@ -40,23 +41,21 @@ void ShmGroup::await_greetings(const Call& call) {
   bool is_shared = false;
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
-    greeting(member).collective.await(collectives_, shares_core_, last_wakeup(), channel_);
+    waiter_.await(greeting(member).collective, collectives_);
     channel_.require_same_call(call, ranks_[member], greeting(member).call);
     is_shared |= greeting(member).core == core;
   }
-  shares_core_ = is_shared;
+  waiter_.set_shares_core_with_peer(is_shared);
   channel_.progressed();
 }
 
 void ShmGroup::publish(ShmCounter Desk::* counter, size_t round) {
-  (desk(me_).*counter).publish(rounds_before_ + round + 1, last_wakeup());
+  waiter_.publish(desk(me_).*counter, rounds_before_ + round + 1);
 }
 
 void ShmGroup::await_all(ShmCounter Desk::* counter, size_t round) {
   for (int member = 0; member < size_; ++member) {
-    if (member == me_) continue;
-    (desk(member).*counter)
-        .await(rounds_before_ + round + 1, shares_core_, last_wakeup(), channel_);
+    if (member != me_) waiter_.await(desk(member).*counter, rounds_before_ + round + 1);
   }
   channel_.progressed();
 }

@@ -49,9 +49,6 @@ class ShmGroup {
   size_t greeting_bytes() const { return (sizeof(Greeting) + small_bytes_ + 127) / 128 * 128; }
   size_t boxes_offset() const { return greetings_offset() + 2 * size_ * greeting_bytes(); }
   Desk& desk(int member) const { return reinterpret_cast<Desk*>(segment_.data())[member]; }
-  ShmCounter::LastWakeup& last_wakeup() const {
-    return reinterpret_cast<ShmCounter::LastWakeup&>(desk(size_));
-  }
   Greeting& greeting(int member) const;
   char* box(int holder, int peer, size_t round) const;
 
@@ -75,9 +72,9 @@ class ShmGroup {
   const size_t box_bytes_;
   const size_t small_bytes_;
   ShmSegment segment_;
+  ShmWaiter waiter_;  // its part of the segment follows the desks
   uint32_t rounds_before_ = 0;
   uint32_t collectives_ = 0;
-  bool shares_core_ = false;   // with a peer, at the last greeting
   std::bitset<kRing> traded_;  // the places in the ring at which ranks hold each other's boxes
   // By member. Kept between calls, because a small one has no time to allocate.
   std::vector<char*> sources_;
