@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import arrays, settings
-from ._core import Session
+from ._core import Session, onebit_chunk
 from .cluster import Cluster, whole_number
 from .exiting import leave_jobs_at_exit
 from .loader import load_ops
@@ -155,6 +155,20 @@ class Communicator:
             recv_counts = self.all_to_all(np.array(send, np.int64))
         receive = self._counts("recv_counts", recv_counts)
         return self._session.uneven_all_to_all(a, send, receive, out, async_op)
+
+    def onebit_errors(self, count: int) -> tuple[Array, Array]:
+        """The worker error and server error, both zero, for compressing an array of this size."""
+        chunk = onebit_chunk(whole_number("count", count, 0, MAX_COUNT), self._size)
+        return np.zeros(chunk * self._size, np.float32), np.zeros(chunk, np.float32)
+
+    def compressed_all_reduce(
+        self, a: Array, worker_error: Array, server_error: Array, *, async_op: bool = False
+    ) -> Any:
+        """Replace float32 `a` by its mean over ranks at one bit a value, and return it.
+
+        What the bits cannot say stays in the two errors, and is added in the next call.
+        """
+        return self._session.compressed_all_reduce(a, worker_error, server_error, async_op)
 
     def send(self, a: Array, peer: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Send `a` to the peer's `recv` with the same tag. This waits for the peer to listen."""

@@ -86,9 +86,13 @@ void Array::require(DType dtype, const Shape& shape, const char* name) const {
                                    describe(dtype_, this->shape()), "."));
 }
 
-void Array::separate_from(const Array& other) {
+bool Array::overlaps(const Array& other) const {
   const Span own = span(), theirs = other.span();
-  if (own.data >= theirs.data + theirs.bytes || theirs.data >= own.data + own.bytes) return;
+  return own.data < theirs.data + theirs.bytes && theirs.data < own.data + own.bytes;
+}
+
+void Array::separate_from(const Array& other) {
+  if (!overlaps(other)) return;
   const DType dtype = dtype_;
   *this = Array(nb::handle(view_.obj).attr("copy")(), Use::kRead, "a");
   dtype_ = dtype;

@@ -36,6 +36,7 @@ class Array {
   // one.
   Array result(const Shape& shape, nb::handle out) const;
   void require(DType dtype, const Shape& shape, const char* name) const;
+  bool overlaps(const Array& other) const;
   // Takes a copy of the data, if writing to `other` would change it.
   void separate_from(const Array& other);
 

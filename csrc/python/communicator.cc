@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "core/base/error.h"
+#include "core/codecs/onebit_mean.h"
 #include "core/group/open.h"
 #include "python/session.h"
 
@@ -113,6 +114,25 @@ nb::object uneven_all_to_all(Session& session, nb::handle a, Counts send, Counts
   return into(session, std::move(operation), std::move(in), std::move(received), later);
 }
 
+nb::object compressed_all_reduce(Session& session, nb::handle a, nb::handle worker_error,
+                                 nb::handle server_error, bool later) {
+  Array data(a, Use::kWrite, "a");
+  Array worker(worker_error, Use::kWrite, "worker_error");
+  Array server(server_error, Use::kWrite, "server_error");
+  const int size = session.group()->size();
+  const Py_ssize_t chunk = onebit_chunk(data.count(), size);
+  data.require(DType::kFloat32, data.shape(), "a");
+  worker.require(DType::kFloat32, {chunk * size}, "worker_error");
+  server.require(DType::kFloat32, {chunk}, "server_error");
+  if (data.overlaps(worker) || data.overlaps(server) || worker.overlaps(server)) {
+    throw std::invalid_argument(
+        "a, worker_error and server_error must not overlap. Take the errors from onebit_errors().");
+  }
+  Operation operation{call_on(Kind::kCompressedAllReduce, data)};
+  operation.server_error = server.span();
+  return session.run(operation, std::move(worker), std::move(data), a, later, std::move(server));
+}
+
 nb::object barrier(Session& session, bool later) {
   return into(session, {{Kind::kBarrier}}, {}, {}, later);
 }
@@ -153,6 +173,8 @@ void define_communicator(nb::module_& module) {
       .def("done", &Handle::done, "Whether wait() would return, or raise, at once.")
       .def("wait", &Handle::wait, "Wait for the end, and return what the plain call returns.");
 
+  module.def("onebit_chunk", &onebit_chunk);
+
   const auto number = nb::arg();
   const auto array = nb::arg().none();  // so that None reaches our own message
   nb::class_<Session>(module, "Session")
@@ -169,6 +191,7 @@ void define_communicator(nb::module_& module) {
       .def("reduce_scatter", &reduce_scatter, array, number, array, number)
       .def("all_to_all", &all_to_all, array, array, number)
       .def("uneven_all_to_all", &uneven_all_to_all, array, number, number, array, number)
+      .def("compressed_all_reduce", &compressed_all_reduce, array, array, array, number)
       .def("send", &send, array, number, number, number)
       .def("receive", &receive, array, number, number, number);
 }

@@ -18,6 +18,7 @@ void Transfer::settle() {
   wait = nullptr;
   in = {};
   out = {};
+  other = {};
 }
 
 bool Handle::done() const {
@@ -41,7 +42,8 @@ std::shared_ptr<Group> Session::group() const {
   return group_;
 }
 
-nb::object Session::run(Operation operation, Array in, Array out, nb::handle result, bool later) {
+nb::object Session::run(Operation operation, Array in, Array out, nb::handle result, bool later,
+                        Array other) {
   in.separate_from(out);
   operation.in = in.span();
   operation.out = out.span();
@@ -60,6 +62,7 @@ nb::object Session::run(Operation operation, Array in, Array out, nb::handle res
   transfer->result = nb::borrow(result);
   transfer->in = std::move(in);
   transfer->out = std::move(out);
+  transfer->other = std::move(other);
   const auto ticket = collectives.start(call, std::move(operation), Communicator::Waiting::kLater);
   transfer->has_ended = [held, ticket] { return held->collectives().has_ended(ticket); };
   transfer->wait = [held, ticket] { held->collectives().wait(ticket); };

@@ -12,7 +12,7 @@ namespace pdc::python {
 struct Transfer {
   std::function<bool()> has_ended;  // both are empty once it is settled
   std::function<void()> wait;
-  Array in, out;
+  Array in, out, other;
   nb::object result;
   std::exception_ptr failure;
   bool failure_was_raised = false;
@@ -38,8 +38,9 @@ class Session {
   // Throws if it has been closed.
   std::shared_ptr<Group> group() const;
 
-  // Each returns `result`, or a Handle for it.
-  nb::object run(Operation operation, Array in, Array out, nb::handle result, bool later);
+  // Each returns `result`, or a Handle for it. `other` is only kept alive.
+  nb::object run(Operation operation, Array in, Array out, nb::handle result, bool later,
+                 Array other = {});
   nb::object post(Lane& lane, int64_t tag, Array array, nb::handle result, bool later);
 
   // Waits for the transfers under way, and raises a failure that nobody has seen.

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "core/codecs/onebit_mean.h"
 #include "core/group/group.h"
 #include "core/group/operations.h"
 #include "ranks.h"
@@ -119,6 +120,28 @@ TEST(abandoning_a_lane_ends_a_receive_that_nobody_answers) {
       CHECK(false);
     } catch (const CommunicationError& error) {
       CHECK(contains(error.what(), "abandoned"));
+    }
+  });
+}
+
+TEST(the_onebit_mean_and_its_errors_add_up_to_the_mean) {
+  in_every_layout([](Group& group) {
+    const size_t size = group.size();
+    for (const size_t count : {0, 1, 57, 4099}) {
+      const size_t chunk = onebit_chunk(count, size);
+      std::vector<float> values(count), worker(chunk * size), server(chunk);
+      for (size_t at = 0; at < count; ++at) values[at] = at % 7 - 3.0f + group.rank();
+      const Call call{Kind::kCompressedAllReduce, DType::kFloat32, -1, -1, Op::kSum, 0, count};
+      const auto work = [&](Hierarchy& ranks) {
+        onebit_mean(ranks, call, values.data(), worker.data(), server.data());
+        for (size_t at = 0; at < chunk; ++at)
+          worker[group.rank() * chunk + at] += size * server[at];
+        ranks.run({Kind::kAllReduce, DType::kFloat32}, Buffer(worker.data(), 4 * worker.size()));
+      };
+      group.collectives().wait(group.collectives().start(call, work, Communicator::Waiting::kSoon));
+      for (size_t at = 0; at < count; ++at) {
+        CHECK(std::abs(values[at] + worker[at] - (at % 7 - 3.0 + (size - 1) / 2.0)) < 1e-5);
+      }
     }
   });
 }

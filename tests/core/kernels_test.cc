@@ -4,6 +4,7 @@
 #include "check.h"
 #include "core/kernels/copy.h"
 #include "core/kernels/reduce.h"
+#include "core/kernels/signs.h"
 
 using namespace pdc;
 
@@ -89,4 +90,24 @@ TEST(boxes_are_swapped_at_any_alignment_and_nothing_else_is_touched) {
     }
     CHECK(box == wanted_box && out == wanted_out);
   }
+}
+
+TEST(sign_kernels_agree_and_put_the_first_value_in_the_top_bit) {
+  std::mt19937 random(6);
+  std::vector<float> start(3 * 1000);
+  for (float& value : start) value = std::normal_distribution<float>()(random);
+  const auto outcome = [&](const SignKernels& kernels) {
+    std::vector<float> all = start;
+    float *values = &all[0], *residual = &all[1000], *totals = &all[2000];
+    const float first[] = {1, -1, -0.0f, -2, -3, -4, -5, -6};
+    std::copy_n(first, 8, values);
+    std::fill_n(residual, 8, -0.0f);
+    std::vector<uint8_t> signs(125);
+    const double squares = kernels.pack(values, residual, signs.data(), 1000);
+    CHECK(signs[0] == 0b10100000);
+    kernels.add(signs.data(), 0.3f, totals, 1000);
+    kernels.settle(values, residual, 0.7f, signs.data() + 1, 1.1f, 992);
+    return std::tuple(squares, signs, all);
+  };
+  CHECK(outcome(sign_kernels()) == outcome(portable_sign_kernels()));
 }

@@ -37,7 +37,8 @@ std::string Call::label() const {
                                     "reduce_scatter",
                                     "all_to_all",
                                     "all_to_all with counts",
-                                    "send or recv"};
+                                    "send or recv",
+                                    "compressed_all_reduce"};
   std::string label = kNames[static_cast<int>(kind)];
   if (kind == Kind::kBroadcast || kind == Kind::kScatter) label += text(" from rank ", root);
   if (kind == Kind::kReduce || kind == Kind::kGather) label += text(" to rank ", root);

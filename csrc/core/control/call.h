@@ -30,6 +30,7 @@ struct Call {
     kAllToAll,
     kUnevenAllToAll,
     kMessage,
+    kCompressedAllReduce,
   };
 
   Kind kind = Kind::kInit;

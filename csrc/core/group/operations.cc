@@ -1,9 +1,12 @@
 #include "core/group/operations.h"
 
 #include "core/base/error.h"
+#include "core/codecs/onebit_mean.h"
 
 namespace pdc {
 namespace {
+
+float* floats(Span span) { return reinterpret_cast<float*>(span.data); }
 
 void all_to_all(Hierarchy& ranks, const Call& call, Span in, Span out) {
   Routes routes(ranks.size(), in.bytes / ranks.size());
@@ -89,6 +92,8 @@ void Operation::operator()(Hierarchy& ranks) const {
       return all_to_all(ranks, call, in, out);
     case Call::Kind::kUnevenAllToAll:
       return uneven_all_to_all(ranks, *this);
+    case Call::Kind::kCompressedAllReduce:
+      return onebit_mean(ranks, call, floats(out), floats(in), floats(server_error));
     default:
       return ranks.run(call, Buffer(out.data, out.bytes));
   }

@@ -10,6 +10,8 @@ struct Operation {
   Span in = {}, out = {};
   // For an all_to_all that is split unevenly: the elements for each rank, and from each.
   std::vector<size_t> send_counts = {}, receive_counts = {};
+  // For a compressed_all_reduce, whose `in` is the worker error.
+  Span server_error = {};
 
   // Those that work in place use only `out`.
   void operator()(Hierarchy& ranks) const;
