@@ -9,7 +9,7 @@ SOURCES := setup.py CMakeLists.txt $(shell find transpiler ops tools csrc -not -
 CXX_FILES := $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 INSTALLED := $(VENV)/installed
 
-.PHONY: install demo test device-test bench lint format clean
+.PHONY: install demo test full-test device-test bench lint format clean
 
 install: $(INSTALLED)
 
@@ -18,6 +18,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED) $(OLD_VENV)/installed
 	pytest -n 2 --dist loadgroup $(ARGS)
+
+# Also the jobs that are too slow for CI.
+full-test: $(INSTALLED) $(OLD_VENV)/installed
+	pytest -n 2 --dist loadgroup -m 'not gpu_wheel' $(ARGS)
 
 # Needs no GPU, but 3 GB of disk.
 device-test: $(INSTALLED) $(GPU_VENV)/installed

@@ -25,6 +25,13 @@ EVERY_IR = ("pir", "legacy", "2.6")
 _ports = itertools.count(12000 + 2000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 10)
 
 
+def job_marks(group, is_exhaustive):
+    """For the tests that read one job's results. One pytest worker runs them all."""
+    import pytest  # ranks import this module too, also where there is no pytest
+
+    return [pytest.mark.xdist_group(group), *[pytest.mark.exhaustive] * is_exhaustive]
+
+
 def free_ports():
     """The first of ten free ports in a row."""
     for first in _ports:

@@ -111,13 +111,15 @@ def test_it_works_beside_a_transpiled_program_and_on_paddle_tensors(tmp_path):
         assert gathered == [[[rank, 6], [5, 7]] for rank in range(2)]
 
 
+@pytest.mark.exhaustive
 def test_more_than_2_gib_are_reduced(tmp_path):
     for nbytes, is_right in run(tmp_path, "communicator.reduces_over_2_gib"):
         assert nbytes > 2**31
         assert is_right
 
 
-def test_100_000_mixed_collectives_leave_no_growth(tmp_path):
-    for early, late in run(tmp_path, "communicator.runs_long", (1,) * 4, rounds=10_000):
+@pytest.mark.parametrize("count", [10_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
+def test_mixed_collectives_leave_no_growth(tmp_path, count):
+    for early, late in run(tmp_path, "communicator.runs_long", (1,) * 4, rounds=count // 10):
         assert late[0] - early[0] < 1 << 20
         assert late[1:] == early[1:]

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from harness import run
+from harness import job_marks, run
 from workers.conformance import COLLECTIVES
 
 ONE_HOST = [(1,) * ranks for ranks in (1, 2, 3, 4, 7)]
@@ -28,7 +28,9 @@ def checked(tmp_path_factory):
 @pytest.mark.parametrize(
     ("hosts", "backend"),
     [
-        pytest.param(hosts, backend, marks=pytest.mark.xdist_group(f"conformance-{len(hosts)}"))
+        pytest.param(
+            hosts, backend, marks=job_marks(f"conformance-{len(hosts)}", hosts == (1,) * 7)
+        )
         for hosts in ONE_HOST + SEVERAL_HOSTS
         for backend in backends(hosts)
     ],
@@ -41,5 +43,6 @@ def test_a_collective_matches_numpy(checked, hosts, backend, name):
         assert cases > 40
 
 
+@pytest.mark.exhaustive
 def test_data_around_the_size_of_a_slice_crosses_hosts(tmp_path):
     assert run(tmp_path, "conformance.check_slices", (1, 2, 2)) == [[True] * 15] * 3

@@ -7,36 +7,30 @@ import models
 import numpy as np
 import paddle
 import pytest
-from harness import launch, run
+from harness import job_marks, launch, run
 from training import STEPS, Training, assert_identical, bits, error
-from workers.equivalence import OWN_GRADIENTS, WHOLE_BATCH, share_of
+from workers.equivalence import OWN_GRADIENTS, WHOLE_BATCH
 
 from paddle_collective.transpiler import TranspileError
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
 
 
-# test_rewriters.py has three ranks on shm.
-JOBS = ((2, "shm"), (4, "shm"), (2, "gloo"), (3, "gloo"))
-
-
-def in_every_job(cases):
-    runs = [
-        pytest.param(ranks, backend, case, marks=pytest.mark.xdist_group(backend))
-        for ranks, backend in JOBS
-        for case in share_of(cases, ranks)
-    ]
-    return pytest.mark.parametrize(("ranks", "backend", "case"), runs, ids=str)
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    @functools.cache
-    def job(ranks, backend):
-        folder = tmp_path_factory.mktemp("job")
-        return launch(ranks, folder, "equivalence.train_all", backend=backend, size=ranks)
-
-    return job
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(
+            (ranks, backend),
+            id=f"{ranks}-{backend}",
+            marks=job_marks(backend, (ranks, backend) != (2, "shm")),
+        )
+        # These jobs are slow. test_rewriters.py has three ranks, and Gloo.
+        for ranks, backend in ((2, "shm"), (4, "shm"), (2, "gloo"), (3, "gloo"))
+    ],
+)
+def trained(request, tmp_path_factory):
+    ranks, backend = request.param
+    return launch(ranks, tmp_path_factory.mktemp("job"), "equivalence.train_all", backend=backend)
 
 
 @functools.cache
@@ -78,17 +72,17 @@ def mean_of_own_gradients(case, ranks):
     return names, [replica.parameters() for replica in replicas]
 
 
-@in_every_job(WHOLE_BATCH)
-def test_ranks_match_one_process_on_the_whole_batch(trained, ranks, backend, case):
-    replicas = [results[str(case)] for results in trained(ranks, backend)]
+@pytest.mark.parametrize("case", WHOLE_BATCH, ids=str)
+def test_ranks_match_one_process_on_the_whole_batch(trained, case):
+    replicas = [results[str(case)] for results in trained]
     assert error(replicas[0], one_process(case)) <= TOLERANCE[case.dtype]
     assert_identical(replicas)
 
 
-@in_every_job(OWN_GRADIENTS)
-def test_ranks_match_the_mean_of_their_own_gradients(trained, ranks, backend, case):
-    replicas = [results[str(case)] for results in trained(ranks, backend)]
-    names, expected = mean_of_own_gradients(case, ranks)
+@pytest.mark.parametrize("case", OWN_GRADIENTS, ids=str)
+def test_ranks_match_the_mean_of_their_own_gradients(trained, case):
+    replicas = [results[str(case)] for results in trained]
+    names, expected = mean_of_own_gradients(case, len(trained))
     # This includes each rank's own BatchNorm statistics.
     for found, wanted in zip(replicas, expected, strict=True):
         assert error(found, wanted) <= TOLERANCE[case.dtype]

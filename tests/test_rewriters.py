@@ -5,9 +5,11 @@ import functools
 import models
 import oracle
 import pytest
-from harness import EVERY_IR, run
+from harness import EVERY_IR, job_marks, run
 from training import STEPS, assert_identical, error
 from workers.rewriters import runs
+
+RANKS_IN_CI = {"pir": 3, "legacy": 1, "2.6": 2}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,11 @@ def expected(case, start, replicas):
 @pytest.mark.parametrize(
     ("paddle", "layout", "case"),
     [
-        pytest.param(paddle, *each, marks=pytest.mark.xdist_group(f"{paddle}-{each[0].ranks}"))
+        pytest.param(
+            paddle,
+            *each,
+            marks=job_marks(f"{paddle}-{each[0].ranks}", each[0].ranks > RANKS_IN_CI[paddle]),
+        )
         for paddle in EVERY_IR
         for each in runs(paddle)
     ],

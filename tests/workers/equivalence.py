@@ -1,6 +1,5 @@
 """The runs that test_equivalence.py holds against one process."""
 
-import random
 from typing import NamedTuple
 
 import models
@@ -66,15 +65,9 @@ OWN_GRADIENTS = [
 ]
 
 
-def share_of(cases, ranks):
-    """Two ranks run every case. Larger jobs are slow, so those of three and four split them."""
-    picks = random.Random(0).sample(range(len(cases)), len(cases) // 2)
-    return [case for at, case in enumerate(cases) if ranks == 2 or (at in picks) == (ranks == 3)]
-
-
-def train_all(backend, size):
+def train_all(backend):
     results = {}
-    for number, case in enumerate(share_of(WHOLE_BATCH, size) + share_of(OWN_GRADIENTS, size)):
+    for number, case in enumerate(WHOLE_BATCH + OWN_GRADIENTS):
         # Each case has many small buckets on one backend, and the default ones on the other.
         training = case.build().transpile(
             backend=backend,
