@@ -21,7 +21,7 @@ constexpr std::chrono::microseconds kYieldTime{200};
 constexpr std::chrono::microseconds kWakingTime{2000};
 // Yielding to other work loses a whole time slice, whereas a sleeper gets the core back at once.
 constexpr std::chrono::microseconds kLongYield{1000};
-constexpr std::chrono::milliseconds kBusyTime{100};
+constexpr std::chrono::milliseconds kBusyTime{20};
 
 long times_displaced() {
   rusage usage{};
