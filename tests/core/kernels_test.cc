@@ -77,16 +77,13 @@ TEST(boxes_are_swapped_at_any_alignment_and_nothing_else_is_touched) {
       std::generate(each->begin(), each->end(), std::ref(random));
     const size_t bytes = random() % 400, box_at = random() % 70, out_at = random() % 70;
     const Stores stores = trial % 2 ? Stores::kCached : Stores::kStreamed;
-    const int use = random() % 4;
-    const bool takes = use != 0, refills = use < 2;
     std::string wanted_box = box, wanted_out = out;
-    if (takes) wanted_out.replace(out_at, bytes, box, box_at, bytes);
-    if (refills) wanted_box.replace(box_at, bytes, in, 3, bytes);
-    if (use == 3) {
+    wanted_out.replace(out_at, bytes, box, box_at, bytes);
+    if (random() % 2) {
       copy_piece(&box[box_at], &out[out_at], bytes, stores);
     } else {
-      swap_box(&box[box_at], refills ? &in[3] : nullptr, takes ? &out[out_at] : nullptr, bytes,
-               stores);
+      wanted_box.replace(box_at, bytes, in, 3, bytes);
+      swap_box(&box[box_at], &in[3], &out[out_at], bytes, stores);
     }
     CHECK(box == wanted_box && out == wanted_out);
   }

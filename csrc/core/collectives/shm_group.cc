@@ -80,7 +80,7 @@ void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge
   const Stores stores = gives ? Stores::kCached : stores_for(buffer.bytes());
 
   const auto post = [&](size_t round) {
-    for (int owner = 0; owner < size_ && round < kRing; ++owner) {
+    for (int owner = 0; owner < size_; ++owner) {
       if (owner != me_ && gives) buffer.read(pieces.at(round, owner), box(me_, owner, round));
     }
     publish(&Desk::posted, round);
@@ -92,20 +92,13 @@ void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge
     merger(pieces.at(round, me_), sources_);
     publish(&Desk::merged, round);
   };
-  // Also fills the boxes for the next round that uses them.
   const auto collect = [&](size_t round) {
     await_all(&Desk::merged, round);
     for (int owner = 0; owner < size_; ++owner) {
-      if (owner == me_) continue;
-      const Range now = takes ? pieces.at(round, owner) : Range{};
-      const Range next = gives ? pieces.at(round + kRing, owner) : Range{};
-      char* const place = box(me_, owner, round);
-      const char* in =
-          next.bytes > 0 && next.bytes == now.bytes ? buffer.contiguous(next) : nullptr;
-      buffer.for_each(now, [&](char* out, size_t at, size_t bytes) {
-        swap_box(place + at, in ? in + at : nullptr, out, bytes, stores);
+      if (owner == me_ || !takes) continue;
+      buffer.for_each(pieces.at(round, owner), [&](char* out, size_t at, size_t bytes) {
+        copy_piece(box(me_, owner, round) + at, out, bytes, stores);
       });
-      if (!in) buffer.read(next, place);
     }
   };
   greet(call);
@@ -174,7 +167,7 @@ void ShmGroup::exchange(const Call& call, const Routes& routes) {
       }
       const size_t both = std::min(in.bytes, out.bytes);
       swap_box(place, in.data, out.data, both, stores);
-      swap_box(place + both, nullptr, out.data + both, out.bytes - both, stores);
+      copy_piece(place + both, out.data + both, out.bytes - both, stores);
       std::copy_n(in.data + both, in.bytes - both, place + both);
     }
   });

@@ -12,8 +12,7 @@ inline Stores stores_for(size_t result_bytes) {
   return result_bytes < (4 << 20) ? Stores::kCached : Stores::kStreamed;
 }
 
-// Takes the box's bytes to `out`, and puts those of `in` in their place. Either may be null. Each
-// cache line then moves between cores once, where a read and a later write would move it twice.
+// Takes the box's bytes to `out`, and puts those of `in` in their place, unless that is null.
 void swap_box(char* box, const char* in, char* out, size_t bytes, Stores stores);
 
 // Like memcpy, which cannot know that a piece is part of something large.
