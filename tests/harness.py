@@ -3,11 +3,14 @@
 import itertools
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from nursery import Forked
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -97,6 +100,10 @@ class Job:
         python, flags = PADDLES[paddle]
         self._command = [python, *_worker(folder, function, arguments)]
         self._env = {**flags, **(env or {})}
+        module = (TESTS / "workers" / function.partition(".")[0]).with_suffix(".py").read_text()
+        self._is_forked = paddle != "gpu" and re.search(
+            "^(import paddle|from training)", module, re.M
+        )
         self.processes = {}
         for rank in range(len(hosts)):
             if rank not in absent:
@@ -109,9 +116,13 @@ class Job:
             **self._env,
         )
         with open(self.folder / f"log.{rank}", "w") as log:
-            self.processes[rank] = subprocess.Popen(
-                self._command, cwd=self.folder, env=env, stdout=log, stderr=subprocess.STDOUT
-            )
+            if self._is_forked:
+                process = Forked(self._command, self.folder, env, log.name, brood=rank % 2)
+            else:
+                process = subprocess.Popen(
+                    self._command, cwd=self.folder, env=env, stdout=log, stderr=subprocess.STDOUT
+                )
+        self.processes[rank] = process
 
     def __enter__(self):
         return self
