@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_RANKS = 4096
+ALONE = "127.0.0.1:6170"  # any endpoint will do for a job of one rank, which opens no socket
 
 _ENDPOINT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+)):(?P<port>[0-9]{1,5})", re.ASCII)
 

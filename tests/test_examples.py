@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from harness import ROOT, clean_env, fleetrun, free_ports
 
 
@@ -52,3 +53,10 @@ def test_the_digits_train_on_threads_with_no_launcher():
     output = subprocess.check_output(script, env=clean_env(), text=True)
     assert "threads=3" in output
     assert accuracy(output) >= 95
+
+
+@pytest.mark.exhaustive
+def test_the_digits_train_as_a_fleet_script(tmp_path):
+    logs = fleetrun(2, tmp_path, ROOT / "examples/digits_fleet.py", "--epochs=15", "--save=out")
+    assert accuracy(logs[0]) >= 95
+    assert (tmp_path / "out/model.pdiparams").exists()

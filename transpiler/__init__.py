@@ -3,6 +3,7 @@
 from . import static
 from .compression import OneBit, PowerSGD, TopK
 from .errors import CheckpointError, TranspileError
+from .fleet import distributed_optimizer, patch_fleet
 from .plan import Plan
 from .rewriters.collective import Collective
 from .rewriters.grad_all_reduce import GradAllReduce
@@ -30,7 +31,9 @@ __all__ = [
     "TopK",
     "TranspileError",
     "broadcast_parameters",
+    "distributed_optimizer",
     "load_checkpoint",
+    "patch_fleet",
     "save_checkpoint",
     "static",
     "synchronize",

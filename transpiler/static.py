@@ -27,36 +27,39 @@ __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatte
 
 def all_reduce(x: Any, op: str = "sum") -> Any:
     """The "sum", "mean", "prod", "min" or "max" of `x` over ranks."""
-    return _add(OpType.STATIC_ALL_REDUCE, x, op=op)
+    return add_collective(OpType.STATIC_ALL_REDUCE, x, op=op)
 
 
 def broadcast(x: Any, root: int = 0) -> Any:
     """The root's `x`. Every rank's must have the same shape."""
-    return _add(OpType.STATIC_BROADCAST, x, root=root)
+    return add_collective(OpType.STATIC_BROADCAST, x, root=root)
 
 
 def all_gather(x: Any) -> Any:
     """All ranks' `x`, in the shape `(ranks, *x.shape)`."""
-    return _add(OpType.STATIC_ALL_GATHER, x)
+    return add_collective(OpType.STATIC_ALL_GATHER, x)
 
 
 def reduce_scatter(x: Any, op: str = "sum") -> Any:
     """This rank's part of `all_reduce(x, op)`, which is split evenly along axis 0."""
-    return _add(OpType.STATIC_REDUCE_SCATTER, x, op=op)
+    return add_collective(OpType.STATIC_REDUCE_SCATTER, x, op=op)
 
 
 def all_to_all(x: Any) -> Any:
     """Split `x` evenly along axis 0, and return each rank's part for this one, in rank order."""
-    return _add(OpType.STATIC_ALL_TO_ALL, x)
+    return add_collective(OpType.STATIC_ALL_TO_ALL, x)
 
 
-def _add(type_: OpType, x: Any, op: str = "sum", root: int = 0) -> Any:
+def add_collective(
+    type_: OpType, x: Any, op: str = "sum", root: int = 0, cluster: Cluster | None = None
+) -> Any:
+    """`cluster` defaults to the launcher's."""
     if paddle.in_dynamic_mode():
         raise TranspileError(
             "the static collectives need paddle.enable_static(). For tensors that already have "
             "values, use paddle_collective.ops.Communicator."
         )
-    if not under_launcher():
+    if cluster is None and not under_launcher():
         raise TranspileError(
             "the static collectives take their job from the launcher. Start this script with "
             "`fleetrun --host 127.0.0.1 --nproc_per_node 2`."
@@ -70,7 +73,7 @@ def _add(type_: OpType, x: Any, op: str = "sum", root: int = 0) -> Any:
     ir = adapter_for(main)
     given = ir.type_of_operand(main, x)
     with checking_arguments():
-        cluster = Cluster.describe()
+        cluster = cluster or Cluster.describe()
         require_dtype(given.dtype, "x")
         attributes = {"ranks": cluster.size, "op": REDUCTIONS[op], "root": -1}
         if type_ is OpType.STATIC_BROADCAST:

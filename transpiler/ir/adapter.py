@@ -29,6 +29,9 @@ class Adapter(Protocol):
     def zeroed_by(self, startup: Program) -> set[str]:
         """Those of them that it fills with zeros."""
 
+    def feeds(self, main: Program) -> dict[str, Any]:
+        """Paddle's own objects for them, by name."""
+
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         """Check that an op on a user's value can be added at the end of the program."""
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from ...ops.cluster import Cluster, under_launcher, whole_number
+from ...ops.cluster import ALONE, Cluster, under_launcher, whole_number
 from ...ops.settings import choose_threads
 from ..analysis import TrainingGraph
 from ..buckets import Bucket, fill_buckets
@@ -37,7 +37,7 @@ class _Threaded(GradAllReduce):
         self, rank: int | str | None, endpoints: str | Iterable[str] | None, current: str | None
     ) -> Cluster:
         if endpoints is None and not under_launcher():
-            endpoints = current or "127.0.0.1:6170"  # a job of one rank opens no socket
+            endpoints = current or ALONE
         return Cluster.describe(rank, endpoints, current)
 
     def _needs_own_ops(self) -> bool:

@@ -29,6 +29,10 @@ class LegacyAdapter:
             name for name, op in last.items() if op.type == "fill_constant" and not op.attr("value")
         }
 
+    def feeds(self, main: Program) -> dict[str, Any]:
+        variables = main.global_block().vars
+        return {name: var for name, var in variables.items() if var.is_data and not var.persistable}
+
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         if main.current_block_idx != 0:
             raise TranspileError(IN_CONTROL_FLOW)

@@ -28,6 +28,10 @@ class PirAdapter:
             name for name, op in sources if op.name() == "pd_op.full" and not op.attrs()["value"]
         }
 
+    def feeds(self, main: Program) -> dict[str, Any]:
+        values = (op.result(0) for op in main.global_block().ops if op.name() == "pd_op.data")
+        return {value.name: value for value in values if not value.persistable}
+
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         block = main.global_block()
         if paddle.base.libpaddle.pir.get_current_insertion_point().block() != block:
