@@ -4,14 +4,22 @@ import ctypes
 import functools
 import os
 import re
-import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from .loader import SOURCES, BuildError, Recipe, build, build_shim, load_ops, paddle_arguments
+from .loader import (
+    SOURCES,
+    BuildError,
+    Recipe,
+    build,
+    build_shim,
+    command_in,
+    load_ops,
+    paddle_arguments,
+)
 
 
 def require_gpu() -> None:
@@ -51,8 +59,14 @@ def load_gpu_ops() -> None:
 
 def build_gpu_ops() -> Path:
     """Return the compiled library, compiling it if the cache does not have it."""
+    return build(gpu_recipe())
+
+
+def gpu_recipe() -> Recipe:
     compiling, linking = paddle_arguments()
-    targets = (f"-gencode=arch=compute_{each},code=[sm_{each},compute_{each}]" for each in _kinds())
+    targets = (
+        f"-gencode=arch=compute_{each},code=[sm_{each},compute_{each}]" for each in architectures()
+    )
     arguments = [
         *("--options-file", str(SOURCES / "cuda/nvcc.options"), "-shared", *targets, *compiling),
         *(str(SOURCES / name) for name in ("cuda/all.cu", "paddle/gpu/support.cc")),
@@ -61,20 +75,19 @@ def build_gpu_ops() -> Path:
     named, home = (os.environ.get(each, "") for each in ("CUDACXX", "CUDA_HOME"))
     places = home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"
     found = (each for each in places if shutil.which(each))
-    return build(
-        Recipe(
-            "gpu",
-            shlex.split(named) or [next(found, "nvcc")],
-            arguments,
-            missing="Install the CUDA toolkit, 11.8 or later, or set CUDACXX to the path of nvcc",
-            needs="an nvcc from CUDA 11.8 on that knows these GPUs, or those in "
-            "PADDLE_COLLECTIVE_CUDA_ARCHS: sm_70 needs one before CUDA 13. CUDACXX chooses it",
-            variant=named + home,
-        )
+    return Recipe(
+        "gpu",
+        command_in("CUDACXX") or [next(found, "nvcc")],
+        arguments,
+        missing="Install the CUDA toolkit, 11.8 or later, or set CUDACXX to the path of nvcc. For "
+        "an image without it, run `paddle-collective build --gpu` while it is made",
+        needs="an nvcc from CUDA 11.8 on that knows these GPUs, or those in "
+        "PADDLE_COLLECTIVE_CUDA_ARCHS: sm_70 needs one before CUDA 13. CUDACXX chooses it",
+        variant=named + home,
     )
 
 
-def _kinds() -> list[str]:
+def architectures() -> list[str]:
     """The compute capabilities to build for, such as "80"."""
     if typed := re.findall(r"[^,;\s]+", os.environ.get("PADDLE_COLLECTIVE_CUDA_ARCHS", "")):
         kinds = {each.lower().removeprefix("sm_").replace(".", "") for each in typed}

@@ -41,6 +41,10 @@ def load_ops() -> None:
 
 def build_shim() -> Path:
     """Return the compiled shim, compiling it if the cache does not have it."""
+    return build(shim_recipe())
+
+
+def shim_recipe() -> Recipe:
     compiling, linking = paddle_arguments()
     arguments = [
         *("-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *compiling),
@@ -48,25 +52,39 @@ def build_shim() -> Path:
         *(word for file in sorted(SOURCES.glob("paddle/*.cc")) for word in ("-include", str(file))),
         *("-xc++", os.devnull, *linking),
     ]
-    return build(
-        Recipe(
-            "shim",
-            shlex.split(os.environ.get("CXX", "")) or ["c++"],
-            arguments,
-            missing="Install a C++17 compiler (`apt install g++` or `dnf install gcc-c++`), or set "
-            "CXX to the one that you have",
-            needs="a C++17 compiler such as g++ 12; set CXX to choose one",
-        )
+    return Recipe(
+        "shim",
+        command_in("CXX") or ["c++"],
+        arguments,
+        missing="Install a C++17 compiler (`apt install g++` or `dnf install gcc-c++`), or set "
+        "CXX to the one that you have. For an image without one, run `paddle-collective build` "
+        "while it is made",
+        needs="a C++17 compiler such as g++ 12; set CXX to choose one",
     )
 
 
-def build(recipe: Recipe) -> Path:
+def command_in(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(
+            f"{variable} must be a command as a shell reads it, not {os.environ[variable]!r}."
+        ) from error
+
+
+def cached_path(recipe: Recipe) -> Path:
+    """Where the library is, or will be once it has been compiled."""
     cache = Path(
         os.environ.get("PADDLE_COLLECTIVE_CACHE")
         or platformdirs.user_cache_dir("paddle-collective")
     ).absolute()
-    library = cache / f"{recipe.name}-{_cache_key([*recipe.arguments, recipe.variant])}.so"
-    if library.exists():
+    return cache / f"{recipe.name}-{_cache_key([*recipe.arguments, recipe.variant])}.so"
+
+
+def build(recipe: Recipe) -> Path:
+    library = cached_path(recipe)
+    cache = library.parent
+    if os.path.exists(library):  # unlike Path.exists, also in a folder that is closed to us
         return library
     try:
         cache.mkdir(parents=True, exist_ok=True)

@@ -3,9 +3,9 @@ import sys
 
 from ..ops import CommunicationError
 from ..ops.loader import BuildError
-from . import predict, profile
+from . import build, doctor, predict, profile
 
-SUBCOMMANDS = {"profile": profile, "predict": predict}
+SUBCOMMANDS = {"doctor": doctor, "build": build, "profile": profile, "predict": predict}
 
 
 def main(words: list[str] | None = None) -> None:

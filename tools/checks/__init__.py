@@ -1,0 +1,1 @@
+"""What `paddle-collective doctor` checks, one topic a file."""

@@ -1,0 +1,34 @@
+"""The PADDLE_COLLECTIVE_* settings, read by the code that reads them in a job."""
+
+import difflib
+import os
+from collections.abc import Callable
+
+from ...ops.cost_model import CostModel
+from ...ops.settings import choose_backend, choose_timeout
+from .finding import Finding, failure
+
+_PREFIX = "PADDLE_COLLECTIVE_"
+_KNOWN = [_PREFIX + name for name in ("BACKEND", "TIMEOUT", "PROFILE", "CACHE", "CUDA_ARCHS")]
+
+
+def check_all(faults_of_builds: list[str]) -> list[Finding]:
+    found = [failure("settings", fault) for fault in faults_of_builds]
+    readers: list[Callable[[], object]] = [
+        lambda: choose_backend(None),
+        lambda: choose_timeout(None),
+        CostModel.from_env,
+    ]
+    for read in readers:
+        try:
+            read()
+        except ValueError as error:
+            found.append(failure("settings", error))
+    given = sorted(name for name in os.environ if name.startswith(_PREFIX))
+    for name in given:
+        if name not in _KNOWN:
+            [nearest] = difflib.get_close_matches(name.upper(), _KNOWN, n=1, cutoff=0)
+            remedy = f"Unset it, or rename it: the nearest is {nearest}."
+            found.append(failure("settings", f"nothing reads {name}", remedy))
+    listed = " ".join(f"{name}={os.environ[name]!r}" for name in given)
+    return found or [Finding("settings", listed or f"no {_PREFIX}* is set")]
