@@ -14,7 +14,10 @@ from typing import Any
 MAX_RANKS = 4096
 ALONE = "127.0.0.1:6170"  # any endpoint will do for a job of one rank, which opens no socket
 
-_ENDPOINT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+)):(?P<port>[0-9]{1,5})", re.ASCII)
+_NAME = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
+_ENDPOINT = re.compile(
+    rf"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>{_NAME})):(?P<port>[0-9]{{1,5}})", re.ASCII
+)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,9 @@ def _parse(document: Any) -> Profile:
     if _field(document, "format") != FORMAT:
         raise ValueError(f'its "format" is not "{FORMAT}"')
     if (version := _field(document, "version")) != VERSION:
-        raise ValueError(f"it has version {version!r}, and this release reads version {VERSION}")
+        raise ValueError(
+            f"it has version {version!r:.40}, and this release reads version {VERSION}"
+        )
     ranks = _number(_field(document, "ranks"), "ranks", 2, MAX_RANKS, whole=True)
     hosts = _number(_field(document, "hosts"), "hosts", 1, ranks, whole=True)
     given = _field(document, "machine")
@@ -80,7 +82,9 @@ def _parse(document: Any) -> Profile:
     curves = _field(document, "collectives")
     for name in NEEDED:
         _field(curves, name)
-    return Profile(ranks, hosts, machine, {name: _curve(curves[name], name) for name in curves})
+    return Profile(
+        ranks, hosts, machine, {name: _curve(curves[name], name[:40]) for name in curves}
+    )
 
 
 def _curve(given: Any, name: str) -> Curve:

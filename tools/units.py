@@ -2,7 +2,7 @@
 
 import re
 
-_QUANTITY = re.compile(r"\s*([0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(\S*)\s*")
+_NUMBER = re.compile(r"(?:[0-9]*\.)?[0-9]+(?:[eE][-+]?[0-9]+)?")
 
 SIZES = {"": 1, "b": 1} | {
     prefix + ending: base**power
@@ -28,7 +28,7 @@ def seconds(name: str, typed: str) -> float:
 
 
 def rate(name: str, typed: str) -> float:
-    spelt = re.sub(r"B(/s|ps)", "byte/s", typed)
+    spelt = re.sub(r"B(/[sS]|[pP][sS])", "byte/s", typed)
     return _read(name, typed, spelt, RATES, "10Gbit or 1.25GB/s", 1, 1e15, "bytes a second")
 
 
@@ -42,10 +42,10 @@ def _read(
     high: float,
     base_unit: str,
 ) -> float:
-    match = _QUANTITY.fullmatch(spelt)
-    if not match or match[2].lower() not in units:
+    number = _NUMBER.match(spelt := spelt.strip())
+    if not number or (unit := spelt[number.end() :].lstrip().lower()) not in units:
         raise ValueError(f"{name} must be a number with a unit, such as {example}, not {typed!r}.")
-    value = float(match[1]) * units[match[2].lower()]
+    value = float(number[0]) * units[unit]
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low:,} to {high:,.0f} {base_unit}, not {typed!r}.")
     return value

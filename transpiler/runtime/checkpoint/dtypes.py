@@ -7,6 +7,10 @@ import numpy as np
 from .store import Array
 
 
+def stored_as(dtype: str) -> str:
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
 def widened(values: Array, dtype: str = "float64") -> Array:
     if values.dtype == "uint16":
         values = (values.astype("uint32") << 16).view("float32")

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,20 @@ import numpy as np
 from ....ops._core import resume
 from ...analysis import Role
 from ...errors import CheckpointError
+from ...ir.graph import TensorType
 from ...plan import Plan
 from . import store, surroundings
-from .dtypes import narrowed, widened
-from .job import SHARED, Job, owner_name
+from .dtypes import narrowed, stored_as, widened
+from .job import SHARED, Job, has_value, owner_name
 from .shards import ShardLoader, is_state
 from .store import Array, Stored
 from .together import together
 from .unsent import UnsentLoader
+
+# The startup program gives these their values.
+_ALWAYS_SAVED = Role.TRAINED, Role.STATE, Role.INNER
+# The 312 words of a std::mt19937_64, and its position.
+_GENERATOR = re.compile(rb"[0-9]{1,20}( [0-9]{1,20}){312}")
 
 
 def load_checkpoint(
@@ -53,13 +60,36 @@ def _newest(directory: Path) -> str | None:
     return next((folder.name for folder in reversed(store.finished(directory))), None)
 
 
+def _fits(values: Array, type_: TensorType, role: Role | None) -> bool:
+    if values.dtype != stored_as(type_.dtype):
+        return False
+    # A metric's counts, and the bytes of an RNN's dropout, may outgrow their stated shapes.
+    if role is Role.COUNTER or type_.dtype == "uint8" or -1 in type_.shape:
+        return True
+    # The IRs differ in whether a scalar has an axis.
+    return values.shape == type_.shape or values.size == type_.elements == 1
+
+
+def _can_restore(saved: object, now: dict[str, Any]) -> bool:
+    """Whether a scheduler whose state is `now` takes this one, and can go on from it."""
+    if not isinstance(saved, dict) or not saved.keys() >= now.keys():
+        return False
+    inner = "LinearWarmup_LR"
+    numbers = (saved[key] for key in ("last_epoch", "last_lr", "T_cur", "T_i") if key in now)
+    return all(isinstance(each, int | float) and not abs(each) >= 2**63 for each in numbers) and (
+        inner not in now or _can_restore(saved[inner], now[inner])
+    )
+
+
 class _Load:
     """Reads and checks all that this rank needs. Only `apply` changes anything."""
 
     def __init__(self, job: Job, stored: Stored) -> None:
         self._job, self._stored, self._saved = job, stored, stored.content
         self._is_resized = self._saved["replicas"] != job.decisions.replicas
+        self._types = job.decisions.types
         self._require_fit()
+        self._require_scheduler()
         self._shards = ShardLoader(job, stored)
         shared = stored.tensors(SHARED, self._is_plain) | self._shards.whole
         if self._is_resized:
@@ -78,6 +108,8 @@ class _Load:
             # Not another replica's, or two would draw the same numbers.
             if replica == job.replicas[0] < self._saved["replicas"]:
                 self._generator = own.get("generator")
+        if self._generator is not None and not _GENERATOR.fullmatch(self._generator.tobytes()):
+            raise stored.misfit("generator")
 
     def _is_plain(self, key: str) -> bool:
         return not is_state(self._job, key)
@@ -103,6 +135,26 @@ class _Load:
                 f"is_distributed set. Load it on as many, not on {job.decisions.replicas}."
             )
 
+    def _require_scheduler(self) -> None:
+        saved, now = (
+            self._saved["scheduler"],
+            surroundings.scheduler_state(self._job.plan.main_program),
+        )
+        if not (saved and now and saved["class"] == now["class"]):
+            return
+        fits = all(_can_restore(saved[key], now[key]) for key in ("state", "also"))
+        if not fits or saved["also"].keys() != now["also"].keys():
+            raise CheckpointError(
+                f"{self._stored.manifest} has a state that this program's {now['class']} cannot "
+                "take. Build the scheduler as the job that saved it did."
+            )
+
+    def _checked(self, tensors: dict[str, Array], key: str, role: Role | None) -> Array:
+        type_ = self._types[key.partition("/")[2]]
+        if key not in tensors or not _fits(tensors[key], type_, role):
+            raise self._stored.misfit(key)
+        return tensors[key]
+
     def _mean_parameters(self) -> dict[str, Array]:
         """LocalSGD's: from these, other replicas bring the same change to the next meeting."""
         keys = [f"variable/{name}" for name in self._job.decisions.meeting]
@@ -111,7 +163,7 @@ class _Load:
         for replica in range(replicas) if keys else ():
             old = self._stored.tensors(owner_name(replica), set(keys).__contains__)
             for key in keys:
-                sums[key] += widened(old[key])
+                sums[key] += widened(self._checked(old, key, Role.TRAINED))
         return {key: narrowed(sums[key] / replicas, old[key].dtype) for key in keys}
 
     def _variables_of(self, replica: int, tensors: dict[str, Array]) -> dict[str, Array]:
@@ -119,11 +171,13 @@ class _Load:
         for key, (name, role) in (job.shared | job.local).items():
             if role is None and key not in tensors:
                 # This plan has an outer optimizer or peers, and the old one had none.
-                parameter = tensors[f"variable/{key.partition('/')[2]}"]
+                parameter = self._checked(tensors, f"variable/{key.partition('/')[2]}", None)
                 variables[name] = parameter if key.startswith("snapshot") else 0 * parameter
             # A replica that is new has counted nothing.
-            elif key in tensors and (role is not Role.COUNTER or replica < self._saved["replicas"]):
-                variables[name] = tensors[key]
+            elif role is Role.COUNTER and replica >= self._saved["replicas"]:
+                continue
+            elif key in tensors or (role in _ALWAYS_SAVED and has_value(job.scopes[0], name)):
+                variables[name] = self._checked(tensors, key, role)
         if rate := surroundings.unscheduled_rate(job.plan.main_program, self._saved["scheduler"]):
             variables.pop(rate, None)
         if job.step_counter:

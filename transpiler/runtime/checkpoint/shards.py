@@ -4,6 +4,7 @@ It is stored by variable, so that it can be cut anew. It passes through memory a
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +13,7 @@ from ....ops._core import copy_shard, fail_team, shard_ranges
 from ...analysis import Role
 from ...errors import CheckpointError
 from ..programs import executor_for, settling_program
-from .dtypes import narrowed, widened
+from .dtypes import narrowed, stored_as, widened
 from .job import Job, read
 from .store import PART_BYTES, Array, Part, Stored
 
@@ -81,24 +82,38 @@ def _place_of(key: str) -> tuple[str, int]:
     return name, int(first)
 
 
+def _cover(pieces: list[range], wanted: range) -> bool:
+    reached = wanted.start
+    for piece in sorted(pieces, key=lambda piece: piece.start):
+        if piece.start <= reached:
+            reached = max(reached, piece.stop)
+    return reached >= wanted.stop
+
+
 class ShardLoader:
     """Checks all the files that this rank needs. Only `apply` changes anything."""
 
     def __init__(self, job: Job, stored: Stored) -> None:
         self._job, self._stored = job, stored
-        types = job.decisions.types
+        types = self._types = job.decisions.types
         whole = {name: range(types[name].elements) for name in job.decisions.with_role(Role.STATE)}
         self._wanted = whole | _own_ranges(job)
         self._parts = [part for part in stored.parts() if any(self._overlaps(part))]
         self.whole: dict[str, Array] = {}  # what a job without shards takes, by key
+        found = defaultdict(list)
         for part in self._parts:
             for name, first, values in self._pieces(part):
+                found[name].append(range(first, first + len(values)))
                 if name in whole:
                     self._assemble(name, first, narrowed(values, types[name].dtype))
+        # A master copy that the program has no variable for may be absent, and is then made anew.
+        for name in (*found, *filter(types.__contains__, job.sharded)):
+            if not _cover(found[name], self._wanted[name]):
+                raise stored.misfit(name)
 
     def _assemble(self, name: str, first: int, values: Array) -> None:
         if (key := f"variable/{name}") not in self.whole:
-            self.whole[key] = np.zeros(self._job.decisions.types[name].shape, values.dtype)
+            self.whole[key] = np.zeros(self._types[name].shape, values.dtype)
         self.whole[key].reshape(-1)[first : first + len(values)] = values
 
     def _overlaps(self, part: Part) -> Iterator[tuple[str, range]]:
@@ -113,7 +128,17 @@ class ShardLoader:
         tensors = self._stored.read(part)
         for key, both in self._overlaps(part):
             name, first = _place_of(key)
+            if not self._fits(key, tensors[key]):
+                raise self._stored.misfit(key)
             yield name, both.start, tensors[key].reshape(-1)[both.start - first : both.stop - first]
+
+    def _fits(self, key: str, values: Array) -> bool:
+        name, first = _place_of(key)
+        type_ = self._types.get(name) or self._job.sharded[name]
+        dtype = stored_as(type_.dtype)
+        if key.startswith("shard/") and dtype != "float64":
+            dtype = "float32"
+        return values.dtype == dtype and first + values.size <= type_.elements
 
     def apply(self) -> None:
         job, numbers = self._job, {name: n for n, name in enumerate(self._job.sharded)}

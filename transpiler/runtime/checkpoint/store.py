@@ -19,6 +19,7 @@ import safetensors.numpy
 import xxhash
 
 from ...errors import CheckpointError
+from .manifest import are_tensor_sizes, wrong_entry
 
 VERSION = 2
 MANIFEST = "manifest.json"
@@ -170,8 +171,16 @@ class Stored:
                 )
             case {"version": 1 | 2, "xxh3": stated, "content": dict(content)}:
                 if stated == _checksum(content):
+                    if entry := wrong_entry(content):
+                        raise DamagedError(path, f'is damaged: its "{entry}" is missing or wrong')
                     return content
         raise DamagedError(path, "is damaged: its checksum is wrong")
+
+    def misfit(self, key: str) -> DamagedError:
+        """For a tensor that is not as the manifest's own model has it."""
+        return DamagedError(
+            self.manifest, f"is damaged: `{key:.200}` is missing or does not fit its model"
+        )
 
     def parts(self) -> list[Part]:
         return [part for parts in self.content["parts"].values() for part in parts]
@@ -199,7 +208,15 @@ class Stored:
             data = path.read_bytes()
         if xxhash.xxh3_64_hexdigest(data) != part["xxh3"]:
             raise DamagedError(path, "is damaged: its checksum is wrong")
-        return safetensors.numpy.load(data)
+        try:
+            tensors = safetensors.numpy.load(data)
+        # The last two for a type that NumPy lacks, and for a shape that it cannot make.
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise DamagedError(path, f"is damaged ({error!r:.200})") from error
+        sizes = _sizes(tensors)
+        if sizes != part.get("tensors", sizes) or not are_tensor_sizes(sizes):
+            raise DamagedError(path, "is damaged: its tensors are not those of the manifest")
+        return tensors
 
 
 def _size_of(path: Path) -> int:

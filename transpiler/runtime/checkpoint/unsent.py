@@ -12,6 +12,7 @@ import numpy as np
 
 from ....ops._core import accumulated, codec_pieces
 from ...errors import CheckpointError
+from ...ir.graph import TensorType
 from ...lowering.own_ops import CODEC_STATE_KEY, CODEC_STEPS_KEY
 from ...packing import codec_arguments, workers_of
 from .job import Job, owner_name, read
@@ -78,6 +79,12 @@ def _require_room_for_sums(job: Job, way_out: str) -> None:
         )
 
 
+def _fits(kind: str, values: Array, parameter: TensorType) -> bool:
+    if kind == "accumulated":
+        return (values.shape, values.dtype) == ((parameter.elements,), _sum_type(parameter.dtype))
+    return (values.ndim, values.dtype) == (1, "float32")
+
+
 class UnsentLoader:
     """Reads what one replica is to be given. It changes nothing."""
 
@@ -106,6 +113,9 @@ class UnsentLoader:
         everyone = dict.fromkeys(range(replicas), 1 / replicas)
         own = replicas == job.decisions.replicas
         found = self._collect(lambda kind: kind == "accumulated", None if own else everyone)
+        for name in (name for bucket in job.decisions.buckets for name in bucket.parameters):
+            if ("accumulated", name) not in found:
+                raise self._stored.misfit(f"accumulated/0/{name}")
         return [
             b"".join(found["accumulated", name].tobytes() for name in bucket.parameters)
             for bucket in job.decisions.buckets
@@ -130,7 +140,10 @@ class UnsentLoader:
             found = self._codec_state(saved, now) if saved else {}
             for kind, name, first, place in pieces:
                 if (kind, name) in found:
-                    state[steps % 2, place] = found[kind, name][first:][: place.stop - place.start]
+                    values = found[kind, name][first:][: place.stop - place.start]
+                    if len(values) != place.stop - place.start:
+                        raise self._stored.misfit(f"{kind}/{first}/{name}")
+                    state[steps % 2, place] = values
             variables[f"{job.plan._key}{CODEC_STATE_KEY}"] = state
         return variables
 
@@ -159,15 +172,19 @@ class UnsentLoader:
             stored = self._stored.tensors
             sources = ((stored(owner_name(old), has_kind), w) for old, w in weights.items())
         found: dict[tuple[str, str], Array] = {}
+        types = self._job.decisions.types
         for tensors, weight in sources:
             for key, values in tensors.items():
                 if not has_kind(key):
                     continue
                 kind, first, name = key.split("/", 2)
+                if name not in types or not _fits(kind, values, types[name]):
+                    raise self._stored.misfit(key)
                 if (kind, name) not in found:
-                    is_piece = kind == "server_residual"
-                    count = self._job.decisions.types[name].elements if is_piece else len(values)
+                    count = types[name].elements if kind == "server_residual" else len(values)
                     # Adding to minus zero changes no bit.
                     found[kind, name] = np.full(count, -0.0, values.dtype)
-                found[kind, name][int(first) :][: len(values)] += weight * values
+                if len(place := found[kind, name][int(first) :][: len(values)]) != len(values):
+                    raise self._stored.misfit(key)
+                place += weight * values
         return found
