@@ -92,11 +92,22 @@ def _result(folder, rank):
 class Job:
     """Ranks with no launcher above them, so that a test sees how each one ends by itself."""
 
-    def __init__(self, folder, function, hosts, *, absent=(), env=None, paddle="pir", **arguments):
+    def __init__(
+        self,
+        folder,
+        function,
+        hosts,
+        *,
+        absent=(),
+        env=None,
+        paddle="pir",
+        network="127.0.0",
+        **arguments,
+    ):
         """`hosts` has a number for each rank: 1 stands for 127.0.0.1, and so on."""
         self.folder = Path(folder)
         first = free_ports()
-        self.endpoints = [f"127.0.0.{host}:{first + rank}" for rank, host in enumerate(hosts)]
+        self.endpoints = [f"{network}.{host}:{first + rank}" for rank, host in enumerate(hosts)]
         python, flags = PADDLES[paddle]
         self._command = [python, *_worker(folder, function, arguments)]
         self._env = {**flags, **(env or {})}
@@ -109,18 +120,23 @@ class Job:
             if rank not in absent:
                 self.start(rank)
 
-    def start(self, rank):
+    def start(self, rank, prefix=(), env=None):
+        """`prefix` is a command that runs it."""
         env = clean_env(
             PADDLE_TRAINER_ID=str(rank),
             PADDLE_TRAINER_ENDPOINTS=",".join(self.endpoints),
-            **self._env,
+            **self._env | (env or {}),
         )
         with open(self.folder / f"log.{rank}", "w") as log:
-            if self._is_forked:
+            if self._is_forked and not prefix:
                 process = Forked(self._command, self.folder, env, log.name, brood=rank % 2)
             else:
                 process = subprocess.Popen(
-                    self._command, cwd=self.folder, env=env, stdout=log, stderr=subprocess.STDOUT
+                    [*prefix, *self._command],
+                    cwd=self.folder,
+                    env=env,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
                 )
         self.processes[rank] = process
 
@@ -150,15 +166,15 @@ class Job:
     def exit_code(self, rank, seconds=120):
         return self.processes[rank].wait(seconds)
 
-    def results(self):
+    def results(self, seconds=300):
         for rank in self.processes:
-            assert self.exit_code(rank, 300) == 0, self.log(rank)
+            assert self.exit_code(rank, seconds) == 0, self.log(rank)
         return [_result(self.folder, rank) for rank in sorted(self.processes)]
 
 
-def run(folder, function, hosts=(1, 1), **arguments):
+def run(folder, function, hosts=(1, 1), *, patience=300, **arguments):
     with Job(folder, function, hosts, **arguments) as job:
-        return job.results()
+        return job.results(patience)
 
 
 def scenarios_of(folder, module, hosts=(1, 1), **arguments):

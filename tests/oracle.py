@@ -3,6 +3,9 @@
 Paddle keeps the inner optimizers' settings in float32, so these have exact values there.
 """
 
+import copy
+import itertools
+
 import numpy as np
 
 NAMES = ("linear_0.w_0", "linear_0.b_0", "linear_1.w_0", "linear_1.b_0")
@@ -90,3 +93,43 @@ def local_sgd(
         for model in models:
             model.values = snapshot
     return [model.parameters() for model in models]
+
+
+def uneven_gradients(start, epochs, runs):
+    """`epochs` has each rank's feeds. Gives the parameters after each, under Adam."""
+    model, pending, steps = Replica(start, "adam"), [], 0
+    for ranks in epochs:
+        for feeds in itertools.zip_longest(*ranks):
+            pending += [model.gradient(feed) for feed in feeds if feed]
+            if (steps := steps + 1) % runs == 0:
+                model.update(np.mean(pending, axis=0))
+                pending = []
+        # From here on, a run that a rank has missed counts as zeros.
+        pending += [0 * model.values] * (steps % runs * len(ranks) - len(pending))
+        yield model.parameters()
+
+
+def uneven_local_sgd(start, epochs, k_steps, begin_step=0, outer_lr=1, outer_momentum=0):
+    models = [Replica(start, "adam") for _ in epochs[0]]
+    snapshot, velocity, steps, moved = models[0].values, 0, 0, set()
+    for ranks in epochs:
+        for feeds in itertools.zip_longest(*ranks):
+            for model, feed in zip(models, feeds, strict=True):
+                if feed:
+                    model.update(model.gradient(feed))
+                    moved.add(model)
+            if (steps := steps + 1) > begin_step and (steps - begin_step) % k_steps:
+                continue
+            delta = snapshot - np.mean([model.values for model in moved], axis=0)
+            if steps > begin_step:
+                velocity = outer_momentum * velocity + delta
+                delta = outer_lr * (delta + outer_momentum * velocity)
+            snapshot, moved = snapshot - delta, set()
+            for model in models:
+                model.values = snapshot
+        longest = models[np.argmax(list(map(len, ranks)))]
+        if moved:
+            longest.values = np.mean([model.values for model in moved], axis=0)
+        models = [copy.copy(longest) for _ in models]
+        moved = set(models) if moved else set()
+        yield longest.parameters()

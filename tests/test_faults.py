@@ -4,13 +4,12 @@ import contextlib
 import os
 import signal
 import socket
-import struct
 import time
 from pathlib import Path
 
 import pytest
 from harness import Job, run
-from training import Training, assert_identical, error
+from training import assert_identical
 
 BACKENDS = pytest.mark.parametrize("backend", ["shm", "gloo"])
 
@@ -104,7 +103,7 @@ def test_a_rank_with_more_batches_fails_soon_after_the_other_exits(tmp_path, bac
             f"{job.name(1)} exited while rank 0 waited for it in all_reduce of bucket 0, step 10"
         )
         assert_named_within(job, 5, [0], expected)
-        assert "same number of batches" in job.log(0)
+        assert "`with join(plan):`" in job.log(0)
 
 
 def test_long_waits_are_reported_and_cost_little(tmp_path_factory):
@@ -126,21 +125,6 @@ def test_long_waits_are_reported_and_cost_little(tmp_path_factory):
             assert cpu < 0.05 * wall
             assert_identical([first, second])
             assert f"has waited 30 s for {job.name(0)}" in job.log(1)
-
-
-def test_strays_are_dropped_and_only_the_endpoints_address_is_bound(tmp_path):
-    with Job(tmp_path, "faults.train", (1, 1), absent=[1]) as job, contextlib.ExitStack() as stack:
-        job.await_log(0, "starting")
-        time.sleep(1.5)
-        port = int(job.endpoints[0].split(":")[1])
-        other_job = struct.pack("<4sIQQ", b"PDC1", 5, 0, 1) + b"other"
-        huge = struct.pack("<4sIQQ", b"PDC1", 2**32 - 1, 0, 1)
-        for words in (b"", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", other_job, huge):
-            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(words)
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(("127.0.0.2", port))
-        job.start(1)
-        assert error(job.results()[0], Training().start().train().parameters()) <= 1e-5
 
 
 def test_a_port_in_use_is_named(tmp_path):

@@ -13,6 +13,7 @@ from .rewriters.sharded_optimizer import ShardedOptimizer
 from .rewriters.threads import MultiThread, SingleProcessMultiThread
 from .runtime.between_steps import broadcast_parameters, synchronize
 from .runtime.checkpoint import load_checkpoint, save_checkpoint
+from .runtime.join import join
 from .runtime.replicas import Replicas
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "TranspileError",
     "broadcast_parameters",
     "distributed_optimizer",
+    "join",
     "load_checkpoint",
     "patch_fleet",
     "save_checkpoint",

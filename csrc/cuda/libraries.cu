@@ -23,8 +23,8 @@ class Binder {
 
 Nccl::Nccl(const Lookup& find) {
   const char* const remedy =
-      "The nccl backend needs NCCL 2.19 or later. Install it, and set FLAGS_nccl_dir to the folder "
-      "that has libnccl.so.";
+      "The nccl backend needs NCCL 2.19 or later. Install it, and add to LD_LIBRARY_PATH a folder "
+      "that has it under the name libnccl.so.";
   const Binder bind(find, remedy);
   bind(get_version, "ncclGetVersion");
   if (int version = 0; get_version(&version) != kSuccess || version < kOldest) {

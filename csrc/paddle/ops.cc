@@ -166,6 +166,22 @@ void end_local_step(Tensor& handle, Tensors& all, int parameters, int k_steps, i
   });
 }
 
+void finish_join(Tensor& handle, Tensors& variables) {
+  with_replica(handle,
+               [&](auto& replica) { replica.finish_join(tensors_for(replica, variables), {}); });
+}
+
+// In the constants' place it has all other variables that the ranks leave with alike.
+void finish_local_join(Tensor& handle, Tensors& all, int parameters, int k_steps, int begin_step) {
+  with_replica(handle, [&](auto& replica) {
+    const LocalOperands operands(replica, all, parameters);
+    std::vector<pdc::Tensor> variables = tensors_for(replica, all);
+    variables.erase(variables.begin());
+    replica.finish_join(variables,
+                        {{operands.steps, {k_steps, begin_step, {}}, operands.parameters}});
+  });
+}
+
 }  // namespace
 
 void pdc_use_gpu_support(const pdc::GpuSupport* support) { pdc::gpu_support = support; }
@@ -184,6 +200,8 @@ PDC_READING_OP(begin_local_step).Attrs({"parameters: int"});
 PDC_WRITING_OP(end_local_step)
     .Attrs({"parameters: int", "k_steps: int", "begin_step: int", "outer_lr: std::string",
             "outer_momentum: std::string"});
+PDC_WRITING_OP(finish_join);
+PDC_WRITING_OP(finish_local_join).Attrs({"parameters: int", "k_steps: int", "begin_step: int"});
 
 PD_BUILD_OP(pdc_comm_init)
     .Inputs({paddle::Optional("After")})

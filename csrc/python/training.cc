@@ -38,11 +38,10 @@ auto codec_pieces(const std::string& name, double setting, size_t members, const
   return pieces;
 }
 
-nanobind::bytes gather_between_steps(int64_t handle, bool is_load, const nanobind::bytes& own) {
+nanobind::bytes gather_between_steps(int64_t handle, Call::Kind kind, const nanobind::bytes& own) {
   std::string data(own.c_str(), own.size());
   {
     nanobind::gil_scoped_release released;
-    const auto kind = is_load ? Call::Kind::kLoadCheckpoint : Call::Kind::kSaveCheckpoint;
     data = find_replica(handle)->gather_from_ranks(kind, std::move(data));
   }
   return nanobind::bytes(data.data(), data.size());
@@ -91,6 +90,14 @@ void define_training(nanobind::module_& module) {
       .value("NOT_STARTED", Stage::kNotStarted)
       .value("STARTED", Stage::kStarted)
       .value("TRAINING", Stage::kTraining);
+  nanobind::enum_<Call::Kind>(module, "Occasion")
+      .value("SAVE", Call::Kind::kSaveCheckpoint)
+      .value("LOAD", Call::Kind::kLoadCheckpoint)
+      .value("JOIN", Call::Kind::kJoin);
+  module.def("begin_join", [](int64_t handle) { find_replica(handle)->begin_join(); });
+  module.def("abandon_join", [](int64_t handle, const std::string& cause) {
+    find_replica(handle)->abandon_join(cause);
+  });
   module.def("stage_of", &stage_of);
   module.def("expect_threads", &expect_threads);
   module.def("set_threads_run", &set_threads_run);

@@ -7,8 +7,11 @@ import time
 from pathlib import Path
 
 import models
+import numpy as np
 import paddle
 from training import Training, own_rank
+
+from paddle_collective.ops import Communicator
 
 
 def say(line):
@@ -29,8 +32,21 @@ def train_for_ever(fork=False, sleeper=None, **options):
     training.train(itertools.count())
 
 
-def train(steps_by_rank=None, **options):
-    training = Training().transpile(**options)
+def train_until_told(**options):
+    training = Training("plain", "sgd", "float64").transpile(**options)
+    say("starting")
+    training.start().train([0])
+    say("training")
+    with Communicator.from_env() as ranks:
+        for step in itertools.count(1):
+            if ranks.broadcast(np.array(Path("enough").exists())):
+                return step, training.parameters()
+            training.train([step])
+            time.sleep(0.005)
+
+
+def train(steps_by_rank=None, seed=0, **options):
+    training = Training(seed=seed).transpile(**options)
     say("starting")
     training.start()
     training.train(range(steps_by_rank[training.rank] if steps_by_rank else 20))

@@ -9,7 +9,9 @@ from ...ops.settings import choose_backend, choose_timeout
 from .finding import Finding, failure
 
 _PREFIX = "PADDLE_COLLECTIVE_"
-_KNOWN = [_PREFIX + name for name in ("BACKEND", "TIMEOUT", "PROFILE", "CACHE", "CUDA_ARCHS")]
+_KNOWN = [
+    _PREFIX + name for name in ("BACKEND", "TIMEOUT", "TIMELINE", "PROFILE", "CACHE", "CUDA_ARCHS")
+]
 
 
 def check_all(faults_of_builds: list[str]) -> list[Finding]:

@@ -143,8 +143,9 @@ def check_fields(strategy: Any) -> None:
                 f"not carry it out. {_WAYS_OUT.get(field, 'Leave it at its default.')}"
             )
     if ignored:
+        names = ", ".join(ignored)
         say_once(
-            f"these fields of the strategy cannot change the result, and are ignored: {', '.join(ignored)}."
+            f"these fields of the strategy cannot change the result, and are ignored: {names}."
         )
 
 

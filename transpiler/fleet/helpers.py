@@ -32,13 +32,13 @@ def all_gather(input: Any, comm_world: str = "worker") -> Any:
 def _workers(comm_world: str) -> Communicator:
     if comm_world not in ("worker", "all"):
         raise ValueError(
-            f'a collective job has only workers, so comm_world must be "worker", not {comm_world!r}.'
+            f'this job has only workers, so comm_world must be "worker", not {comm_world!r}.'
         )
     return _ranks()
 
 
 def _array(ranks: Communicator, given: Any) -> Any:
-    """A copy, in a dtype that holds every rank's values: a sum may still be the integer 0 on one."""
+    """A copy, in a dtype that holds every rank's values: on one, a sum may still be 0."""
     array = np.asarray(given)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"input must be numbers, not {type(given).__name__}. Fetch it first.")

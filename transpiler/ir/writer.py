@@ -48,6 +48,8 @@ class OpType(str, enum.Enum):
     KEEP_LOCAL_STATE = "pdc_keep_local_state"
     BEGIN_LOCAL_STEP = "pdc_begin_local_step"
     END_LOCAL_STEP = "pdc_end_local_step"
+    FINISH_JOIN = "pdc_finish_join"
+    FINISH_LOCAL_JOIN = "pdc_finish_local_join"
     COMPRESS = "pdc_compress"
     SHARE_OVERFLOW = "pdc_share_overflow"
     CLAIM = "pdc_claim"

@@ -138,6 +138,10 @@ class Lowering(ABC):
     @abstractmethod
     def average(self, names: Sequence[str]) -> None: ...
 
+    def finish_join(self) -> None:
+        """Only our own ops can serve other ranks."""
+        raise NotImplementedError
+
     # A step that shares gradients.
 
     @abstractmethod

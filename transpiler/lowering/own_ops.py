@@ -99,6 +99,16 @@ class OwnOps(Lowering):
     def average(self, names: Sequence[str]) -> None:
         self._add(OpType.AVERAGE, self.variables(names))
 
+    def finish_join(self) -> None:
+        shared, meeting = self._decisions.broadcast, self._decisions.meeting
+        if not meeting:
+            self._add(OpType.FINISH_JOIN, self.variables(shared))
+            return
+        names = list(dict.fromkeys(meeting + shared))
+        schedule = {name: self._decisions.options[name] for name in ("k_steps", "begin_step")}
+        operands = [self._steps(), *self.variables(names)]
+        self._add(OpType.FINISH_LOCAL_JOIN, operands, parameters=len(meeting), **schedule)
+
     def begin_step(self, watched: Sequence[Var]) -> None:
         self._add(OpType.BEGIN_STEP, watched)
 

@@ -48,6 +48,13 @@ def averaging_program(plan: Plan, names: Sequence[str]) -> Program:
     return program
 
 
+def joining_program(plan: Plan) -> Program:
+    program = adapter_for(plan.main_program).new_program()
+    with _lowering(plan, program) as lowering:
+        lowering.finish_join()
+    return program
+
+
 @contextmanager
 def _lowering(plan: Plan, program: Program) -> Iterator[Lowering]:
     assert plan._key is not None

@@ -9,10 +9,12 @@ Communicator::Communicator(std::shared_ptr<Control> control, const Options& opti
     : Communicator(std::make_shared<Channel>(std::move(control), options.patience), options) {}
 
 Communicator::Communicator(std::shared_ptr<Channel> channel, const Options& options)
-    : channel_(std::move(channel)) {
+    : channel_(std::move(channel)), records_waits_(options.records_waits) {
   try {
-    channel_->enter(channel_->start(), Call{options.opening});
+    const Call opening{options.opening};
+    channel_->enter(channel_->start(opening), opening);
     require_agreement(*channel_, options.terms);
+    channel_->start_recording(options.terms.entries);
     hierarchy_.emplace(channel_, options.host_of, options.connect, options.sizes);
     channel_->finish();
   } catch (const std::exception& error) {
@@ -44,8 +46,8 @@ Communicator::Ticket Communicator::start(Call call, Buffer buffer, std::shared_p
 
 Communicator::Ticket Communicator::start(const Call& call, Work work, Waiting waiting) {
   std::unique_lock lock(mutex_);
-  const Ticket ticket = channel_->start();
-  queue_.push_back({ticket, call, std::move(work)});
+  const Ticket ticket = channel_->start(call);
+  queue_.push_back({ticket, call, std::move(work), channel_->recorder() ? Timeline::now() : 0});
   lock.unlock();
   if (waiting == Waiting::kLater || hierarchy_->spans_hosts()) has_work_.notify_one();
   return ticket;
@@ -59,6 +61,8 @@ bool Communicator::has_ended(Ticket ticket) {
 
 void Communicator::wait(Ticket ticket) {
   std::unique_lock lock(mutex_);
+  Recorder* const recorder = records_waits_ && ended_ < ticket ? channel_->recorder() : nullptr;
+  const uint64_t began = recorder ? Timeline::now() : 0;
   while (ended_ < ticket) {
     if (!busy_ && !hierarchy_->spans_hosts()) {
       run_next(lock);
@@ -69,6 +73,7 @@ void Communicator::wait(Ticket ticket) {
     }
   }
   if (!queue_.empty()) has_work_.notify_one();
+  if (recorder) recorder->wait(began);
   if (succeeded_ < ticket) channel_->check_usable();
 }
 
@@ -97,11 +102,14 @@ void Communicator::run_next(std::unique_lock<std::mutex>& lock) {
   busy_ = true;
   lock.unlock();
   bool succeeded = false;
+  Recorder* const recorder = channel_->recorder();
+  const uint64_t began = recorder ? Timeline::now() : 0;
   try {
     channel_->enter(task.ticket, task.call);
     channel_->set_caller_waits(std::this_thread::get_id() != worker_.get_id());
     task.work(*hierarchy_);
     channel_->finish();
+    if (recorder) recorder->collective(task.ticket, task.call, task.arrived, began);
     succeeded = true;
   } catch (const std::exception& error) {
     channel_->record_failure(error.what());

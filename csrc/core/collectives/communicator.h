@@ -24,6 +24,7 @@ class Communicator {
     Channel::Patience patience;
     ChunkSizes sizes;
     Call::Kind opening = Call::Kind::kInit;  // what messages call the start-up
+    bool records_waits = true;  // in the timeline, which has room for those of one thread
   };
   using Ticket = uint64_t;
   using Work = std::function<void(Hierarchy&)>;
@@ -54,6 +55,7 @@ class Communicator {
     Ticket ticket;
     Call call;
     Work work;
+    uint64_t arrived;  // for the timeline
   };
 
   void work();
@@ -61,6 +63,7 @@ class Communicator {
   void keep_watch();
 
   const std::shared_ptr<Channel> channel_;
+  const bool records_waits_;
   std::optional<Hierarchy> hierarchy_;
 
   std::mutex mutex_;

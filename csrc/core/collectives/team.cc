@@ -10,10 +10,17 @@ namespace {
 // Waiting threads take this much at a time, so one that comes late leaves its share to the others.
 constexpr size_t kPieceBytes = 256 << 10;
 
+Communicator::Options for_threads(Communicator::Options options, int threads) {
+  options.records_waits = threads == 1;  // otherwise the first Seat does
+  return options;
+}
+
 }  // namespace
 
 Team::Team(std::shared_ptr<Control> control, const Communicator::Options& options, int threads)
-    : options_(options), communicator_(std::move(control), options), started_(threads) {}
+    : options_(options),
+      communicator_(std::move(control), for_threads(options, threads)),
+      started_(threads) {}
 
 void Team::expect_crossings() {
   const std::vector<int>& ranks = communicator_.hierarchy().own_host();
@@ -22,6 +29,7 @@ void Team::expect_crossings() {
   if (host_) return;
   Communicator::Options options = options_;
   options.host_of.assign(ranks.size(), 0);
+  options.records_waits = false;
   host_.emplace(channel().branch(0, ranks), options);
 }
 
@@ -198,6 +206,13 @@ void Team::spread(const Collective& collective, Range range) const {
       if (thread != from) offer.buffer.write({range.offset + at, bytes}, data);
     }
   });
+}
+
+void Seat::wait(Team::Ticket ticket) {
+  if (threads() == 1 || !recorder()) return team_->wait(ticket);
+  const uint64_t began = Timeline::now();
+  team_->wait(ticket);
+  recorder()->wait(began);
 }
 
 void Seat::failing_all(const std::function<void()>& work) const {

@@ -87,6 +87,16 @@ class Team {
 // One replica's place in its team.
 class Seat {
  public:
+  // Takes in replicas that do not make the same calls as the others.
+  class Escort {
+   public:
+    virtual ~Escort() = default;
+    // Called before each collective, which it may change.
+    virtual void prepare(Call& call, const Buffer& buffer) = 0;
+    // The first of the replicas that do.
+    virtual int first() = 0;
+  };
+
   Seat(std::shared_ptr<Team> team, int thread) : team_(std::move(team)), thread_(thread) {}
 
   Channel& channel() const { return team_->channel(); }
@@ -99,12 +109,18 @@ class Seat {
   // How messages refer to a replica.
   std::string name(int replica) const;
 
-  Team::Ticket start(const Call& call, Buffer buffer, std::shared_ptr<void> owner,
-                     Team::Waiting waiting, Team::Crossing crossing = {}) {
+  // The timeline shows a rank's first thread.
+  Recorder* recorder() const { return thread_ == 0 ? channel().recorder() : nullptr; }
+  void set_escort(Escort* escort) { escort_ = escort; }
+  int first_active() const { return escort_ ? escort_->first() : 0; }
+
+  Team::Ticket start(Call call, Buffer buffer, std::shared_ptr<void> owner, Team::Waiting waiting,
+                     Team::Crossing crossing = {}) {
+    if (escort_) escort_->prepare(call, buffer);
     return team_->start(thread_, call, std::move(buffer), std::move(owner), waiting,
                         std::move(crossing));
   }
-  void wait(Team::Ticket ticket) { team_->wait(ticket); }
+  void wait(Team::Ticket ticket);
   void run(const Call& call, Buffer buffer) {
     wait(start(call, std::move(buffer), nullptr, Team::Waiting::kSoon));
   }
@@ -114,6 +130,7 @@ class Seat {
  private:
   std::shared_ptr<Team> team_;
   int thread_;
+  Escort* escort_ = nullptr;
 };
 
 }  // namespace pdc

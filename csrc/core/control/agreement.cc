@@ -5,24 +5,19 @@
 #include "core/base/error.h"
 
 namespace pdc {
+namespace {
 
-void require_agreement(Channel& channel, const Terms& terms) {
-  const Job& job = channel.job();
-  channel.post_to_all(Channel::kFingerprint, terms.fingerprint);
-  const std::string first = channel.take(0, Channel::kFingerprint);
-  int odd = 0;
-  for (int peer = 1; peer < job.size(); ++peer) {
-    if (channel.take(peer, Channel::kFingerprint) != first && odd == 0) odd = peer;
-  }
-  if (odd == 0) return;
+constexpr const char* kAgreed = "agreed";
 
-  if (job.rank == 0 || job.rank == odd) {
-    std::string lines;
-    for (const std::string& entry : terms.entries) lines += entry + "\n";
-    channel.post_to_all(Channel::kPlan, lines);
-  }
-  std::istringstream left(channel.take(0, Channel::kPlan));
-  std::istringstream right(channel.take(odd, Channel::kPlan));
+std::string lines_of(const Terms& terms) {
+  std::string lines;
+  for (const std::string& entry : terms.entries) lines += entry + "\n";
+  return lines;
+}
+
+[[noreturn]] void fail_with_difference(Channel& channel, const Terms& terms, int odd) {
+  channel.post(odd, Channel::kVerdict, "send your plan");
+  std::istringstream left(lines_of(terms)), right(channel.take(odd, Channel::kPlan));
   const auto next = [](std::istream& lines) {
     std::string line;
     return std::getline(lines, line) ? "`" + line + "`" : "nothing";
@@ -35,6 +30,26 @@ void require_agreement(Channel& channel, const Terms& terms) {
   channel.fail(text("the ranks' plans differ: where rank 0 has ", ours, ", rank ", odd, " has ",
                     theirs,
                     ". Build the same model, with the same options and profile, on every rank."));
+}
+
+}  // namespace
+
+void require_agreement(Channel& channel, const Terms& terms) {
+  const Job& job = channel.job();
+  if (job.rank > 0) {
+    channel.post(0, Channel::kFingerprint, terms.fingerprint);
+    // The rank that is asked for its plan then waits for the failure, like all others.
+    while (channel.take(0, Channel::kVerdict) != kAgreed) {
+      channel.post(0, Channel::kPlan, lines_of(terms));
+    }
+    return;
+  }
+  int odd = 0;
+  for (int peer = 1; peer < job.size(); ++peer) {
+    if (channel.take(peer, Channel::kFingerprint) != terms.fingerprint && odd == 0) odd = peer;
+  }
+  if (odd > 0) fail_with_difference(channel, terms, odd);
+  for (int peer = 1; peer < job.size(); ++peer) channel.post(peer, Channel::kVerdict, kAgreed);
 }
 
 }  // namespace pdc

@@ -20,28 +20,38 @@ uint64_t Call::hash() const {
   return mix(mix(hash, step), count);
 }
 
+bool Call::is_valid() const {
+  return kind >= Kind::kInit && kind <= Kind::kCompressedAllReduce && dtype >= DType::kByte &&
+         dtype <= DType::kBool && op >= Op::kMean && op <= Op::kMax;
+}
+
+const char* Call::name() const {
+  static constexpr const char* kNames[] = {"the startup program",
+                                           "the drift check",
+                                           "LocalSGD's meeting",
+                                           "synchronize()",
+                                           "save_checkpoint()",
+                                           "load_checkpoint()",
+                                           "join()",
+                                           "all_reduce",
+                                           "broadcast",
+                                           "all_gather",
+                                           "Communicator()",
+                                           "new_group",
+                                           "barrier",
+                                           "reduce",
+                                           "gather",
+                                           "scatter",
+                                           "reduce_scatter",
+                                           "all_to_all",
+                                           "all_to_all with counts",
+                                           "send or recv",
+                                           "compressed_all_reduce"};
+  return kNames[static_cast<int>(kind)];
+}
+
 std::string Call::label() const {
-  constexpr const char* kNames[] = {"the startup program",
-                                    "the drift check",
-                                    "LocalSGD's meeting",
-                                    "synchronize()",
-                                    "save_checkpoint()",
-                                    "load_checkpoint()",
-                                    "all_reduce",
-                                    "broadcast",
-                                    "all_gather",
-                                    "Communicator()",
-                                    "new_group",
-                                    "barrier",
-                                    "reduce",
-                                    "gather",
-                                    "scatter",
-                                    "reduce_scatter",
-                                    "all_to_all",
-                                    "all_to_all with counts",
-                                    "send or recv",
-                                    "compressed_all_reduce"};
-  std::string label = kNames[static_cast<int>(kind)];
+  std::string label = name();
   if (kind == Kind::kBroadcast || kind == Kind::kScatter) label += text(" from rank ", root);
   if (kind == Kind::kReduce || kind == Kind::kGather) label += text(" to rank ", root);
   if (bucket >= 0) label += text(" of bucket ", bucket);
@@ -50,7 +60,7 @@ std::string Call::label() const {
 }
 
 std::string Call::describe() const {
-  if (dtype == DType::kByte && count == 0) return label();
+  if (kind == Kind::kJoin || (dtype == DType::kByte && count == 0)) return label();
   const bool reduces =
       kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kReduceScatter;
   const bool is_split = bucket < 0 && (kind == Kind::kReduceScatter || kind == Kind::kAllToAll);
@@ -62,9 +72,12 @@ std::string Call::describe() const {
 void require_same_call(int rank, const Call& call, int peer, const Call& peer_call,
                        const char* noun) {
   if (call == peer_call) return;
-  throw CommunicationError(text(noun, " ", rank, " is in ", call.describe(), ", but ", noun, " ",
-                                peer, " is in ", peer_call.describe(), ". Every ", noun,
-                                " must make the same calls in the same order."));
+  const bool has_join = call.kind == Call::Kind::kJoin || peer_call.kind == Call::Kind::kJoin;
+  throw CommunicationError(
+      text(noun, " ", rank, " is in ", call.describe(), ", but ", noun, " ", peer, " is in ",
+           peer_call.describe(), ". Every ", noun, " must make the same calls in the same order.",
+           has_join ? " All must enter join(), and one that has run out of data serves only steps."
+                    : ""));
 }
 
 }  // namespace pdc

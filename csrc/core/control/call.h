@@ -17,6 +17,7 @@ struct Call {
     kSynchronize,
     kSaveCheckpoint,
     kLoadCheckpoint,
+    kJoin,
     // Of anyone.
     kAllReduce,
     kBroadcast,
@@ -51,6 +52,9 @@ struct Call {
   bool operator==(const Call& other) const;
   // The same on every host.
   uint64_t hash() const;
+  // Whether bytes from elsewhere make a Call.
+  bool is_valid() const;
+  const char* name() const;
   // For example "all_reduce of bucket 3, step 41".
   std::string label() const;
   // The label, and the size and type of the data.

@@ -41,14 +41,21 @@ Channel::Channel(const Channel& parent, uint64_t id, const std::vector<int>& ran
 std::shared_ptr<Channel> Channel::branch(uint64_t number, const std::vector<int>& ranks) const {
   uint64_t id = mix(mix(0, id_), number);
   for (int rank : ranks) id = mix(id, rank);
-  return std::shared_ptr<Channel>(new Channel(*this, id | uint64_t{1} << 63, ranks));
+  return std::shared_ptr<Channel>(new Channel(*this, id | Control::kBranchBit, ranks));
 }
 
 Channel::~Channel() { control_->close_channel(id_); }
 
-uint64_t Channel::start() {
+void Channel::start_recording(const std::vector<std::string>& terms) {
+  Timeline* const timeline = control_->timeline();
+  if (!timeline) return;
+  std::lock_guard lock(mutex_);
+  recorder_ = std::make_unique<Recorder>(*control_, *timeline, id_, terms);
+}
+
+uint64_t Channel::start(const Call& call) {
   const uint64_t collective = ++started_;
-  control_->mark_started(id_, collective);
+  control_->mark_started(id_, collective, call);
   return collective;
 }
 
@@ -109,7 +116,9 @@ void Channel::check() {
                      " If that is to be expected, raise timeout= or PADDLE_COLLECTIVE_TIMEOUT."));
   }
   if (waited >= patience_.warn_every * (warnings_ + 1)) {
-    log(whom_we_wait_for(patience_.warn_every * ++warnings_));
+    const std::string warning = whom_we_wait_for(patience_.warn_every * ++warnings_);
+    log(warning);
+    if (recorder_) recorder_->trouble("stall", warning);
   }
 }
 
@@ -129,6 +138,7 @@ void Channel::record_locked(const std::string& reason, bool tell_peers) {
   if (failure_) return;
   failure_ = reason;
   if (tell_peers) control_->give_up(id_, reason);
+  if (recorder_) recorder_->trouble("failure", reason);
 }
 
 void Channel::fail_locked(const std::string& reason, bool tell_peers) {
@@ -144,48 +154,51 @@ void Channel::fail_in_transport(const std::string& symptom) {
                    ". Hosts must be able to reach each other on any port."));
 }
 
-std::string Channel::explain(const Control::Trouble& trouble) const {
+std::string Channel::explain(const Control::Trouble& trouble) {
+  if (trouble.kind == Control::Trouble::Kind::kGaveUp) {
+    return text(trouble.reason, " (Reported by rank ", trouble.rank, ".)");
+  }
   const std::string who = control_->job().name(trouble.rank);
   const std::string when = text(" while rank ", own_rank(), " waited for it in ", call_.label());
-  switch (trouble.kind) {
-    case Control::Trouble::Kind::kDied:
-      return text(who, " died", when, ". Its log, or its machine's, may say why.");
-    case Control::Trouble::Kind::kGaveUp:
-      return text(trouble.reason, " (Reported by rank ", trouble.rank, ".)");
-    case Control::Trouble::Kind::kExited:
-      break;
+  // The cause is known, so this is not worth a connection to every rank.
+  const std::string others =
+      compare_ranks(control_->survey(id_, Control::Asking::kConnected), collective_, call_);
+  if (trouble.kind == Control::Trouble::Kind::kDied) {
+    return text(who, " died", when, ". Its log, or its machine's, may say why.", others);
   }
   const char* hint =
-      call_.step > 0 ? " If it ran out of data, give every rank the same number of batches."
+      call_.step > 0
+          ? " If ranks have different numbers of batches, wrap the loop in `with join(plan):`."
       : call_.kind >= Call::Kind::kAllReduce ? " Closing a Communicator counts as exiting."
                                              : "";
-  return text(who, " exited", when, ". See its log for an error.", hint);
+  return text(who, " exited", when, ". See its log for an error.", hint, others);
 }
 
 std::string Channel::whom_we_wait_for(Seconds waited) {
-  const std::vector<int> missing = control_->missing(id_, collective_);
+  const Survey survey = control_->survey(id_, Control::Asking::kAll);
+  const std::vector<int> missing = missing_from(survey, collective_);
   std::string names;
-  bool all_connected = true;
+  bool all_have_come = true;
   for (size_t i = 0; i < missing.size(); ++i) {
     if (i < kMaxRanksNamed) names += (i > 0 ? ", " : "") + control_->job().name(missing[i]);
-    all_connected &= control_->has_connected(missing[i]);
+    all_have_come &= control_->has_come(missing[i]);
   }
   if (missing.size() > kMaxRanksNamed)
     names += text(" and ", missing.size() - kMaxRanksNamed, " more");
   if (missing.empty()) names = "data, although every rank has arrived,";
+  const bool is_alone =
+      survey.size() > 1 &&
+      std::none_of(survey.begin(), survey.end(), [](const auto& each) { return each.second; });
   return text("rank ", own_rank(), " has waited ", waited.count(), " s for ", names, " in ",
               call_.label(), ".",
-              all_connected ? ""
-                            : " There is no connection yet: check that every rank was started, "
-                              "with the same endpoints and PADDLE_JOB_ID, and can be reached.");
+              !all_have_come ? " There is no connection yet: check that every rank was started, "
+                               "with the same endpoints and PADDLE_JOB_ID, and can be reached."
+              : is_alone     ? " No other rank answers, so this may be the one that is cut off."
+                             : compare_ranks(survey, collective_, call_));
 }
 
 void Channel::post(int peer, Topic topic, const std::string& value) {
   control_->post(job_rank(peer), id_, topic, value);
-}
-
-void Channel::post_to_all(Topic topic, const std::string& value) {
-  for (int peer = 0; peer < job().size(); ++peer) post(peer, topic, value);
 }
 
 std::string Channel::take_from(const Channel& other, int peer, Topic topic) {

@@ -9,6 +9,7 @@
 
 #include "core/control/call.h"
 #include "core/control/control.h"
+#include "core/timeline/recorder.h"
 
 namespace pdc {
 
@@ -20,7 +21,16 @@ namespace pdc {
 class Channel {
  public:
   // Topics of the values that ranks exchange while they set up. Those from kNccl on are NCCL's.
-  enum Topic : uint64_t { kFingerprint, kPlan, kShmSocket, kShmSecret, kTransport, kDirect, kNccl };
+  enum Topic : uint64_t {
+    kFingerprint,
+    kVerdict,
+    kPlan,
+    kShmSocket,
+    kShmSecret,
+    kTransport,
+    kDirect,
+    kNccl
+  };
 
   struct Patience {
     Seconds timeout{600};
@@ -40,8 +50,12 @@ class Channel {
 
   Seconds timeout() const { return patience_.timeout; }
 
+  // After the ranks have agreed on `terms`: from now on recorder() is set, if there is a timeline.
+  void start_recording(const std::vector<std::string>& terms);
+  Recorder* recorder() const { return recorder_.get(); }
+
   // Counts one more collective as started by this rank, and returns its number.
-  uint64_t start();
+  uint64_t start(const Call& call);
   // Between these two calls, check() speaks of this collective.
   void enter(uint64_t collective, const Call& call);
   void finish();
@@ -73,7 +87,6 @@ class Channel {
   [[noreturn]] void fail_in_transport(const std::string& symptom);
 
   void post(int peer, Topic topic, const std::string& value);
-  void post_to_all(Topic topic, const std::string& value);
   std::string take(int peer, Topic topic) { return take_from(*this, peer, topic); }
   // Waits as part of this channel's collective for what was posted on another.
   std::string take_from(const Channel& other, int peer, Topic topic);
@@ -84,7 +97,7 @@ class Channel {
   int own_rank() const { return control_->job().rank; }
   void record_locked(const std::string& reason, bool tell_peers);
   [[noreturn]] void fail_locked(const std::string& reason, bool tell_peers = true);
-  std::string explain(const Control::Trouble& trouble) const;
+  std::string explain(const Control::Trouble& trouble);
   std::string whom_we_wait_for(Seconds waited);
 
   const std::shared_ptr<Control> control_;
@@ -95,6 +108,7 @@ class Channel {
   std::atomic<uint64_t> started_{0};
   std::atomic<uint64_t> progress_{0};
   bool caller_waits_ = false;
+  std::unique_ptr<Recorder> recorder_;
 
   std::mutex mutex_;
   uint64_t collective_ = 0;

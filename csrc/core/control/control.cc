@@ -1,10 +1,29 @@
 #include "core/control/control.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "core/base/error.h"
 
 namespace pdc {
+namespace {
 
 using Type = Message::Type;
+
+std::string bytes_of(const Progress& progress) {
+  static_assert(std::has_unique_object_representations_v<Progress>);
+  return {reinterpret_cast<const char*>(&progress), sizeof progress};
+}
+
+std::optional<Progress> progress_in(const std::string& bytes) {
+  Progress progress;
+  if (bytes.size() != sizeof progress) return std::nullopt;
+  std::memcpy(&progress, bytes.data(), sizeof progress);
+  if (!progress.last.is_valid() || !progress.other.is_valid()) return std::nullopt;
+  return progress;
+}
+
+}  // namespace
 
 Control::Control(Job job)
     : job_(std::move(job)),
@@ -20,12 +39,16 @@ void Control::open_channel(uint64_t channel, const std::vector<int>& members) {
   std::lock_guard lock(mutex_);
   channels_[channel].open = true;
   channels_[channel].members = {members.begin(), members.end()};
+  for (int peer : members) {
+    if (peer != job_.rank) mesh_.reach(peer);
+  }
 }
 
-void Control::send_to_members(const Message& message) {
-  const Channel& state = channels_[message.channel];
-  for (int peer = 0; peer < job_.size(); ++peer) {
-    if (peer != job_.rank && state.has(peer)) mesh_.send(peer, message);
+void Control::tell_members(Message notice) {
+  notice.rank = job_.rank;
+  if ((notice.channel & kBranchBit) == 0) return mesh_.announce(notice);
+  for (int peer : channels_[notice.channel].members) {
+    if (peer != job_.rank) mesh_.send(peer, notice);
   }
 }
 
@@ -36,31 +59,37 @@ void Control::close_channel(uint64_t channel) {
 
 void Control::close_locked(uint64_t channel) {
   Channel& state = channels_[channel];
-  if (std::exchange(state.open, false)) send_to_members({Type::kClosed, channel, state.finished});
+  if (std::exchange(state.open, false))
+    tell_members({Type::kClosed, channel, 0, bytes_of(state.own)});
 }
 
 void Control::leave() {
   {
     std::lock_guard lock(mutex_);
     for (const auto& entry : channels_) close_locked(entry.first);
-    mesh_.send_to_all({Type::kGoodbye});
+    tell_members({Type::kGoodbye});
+    if (timeline_ && *timeline_) (*timeline_)->flush();
   }
   mesh_.flush();
 }
 
-void Control::mark_started(uint64_t channel, uint64_t collective) {
+void Control::mark_started(uint64_t channel, uint64_t collective, const Call& call) {
   std::lock_guard lock(mutex_);
-  channels_[channel].started = collective;
+  Progress& own = channels_[channel].own;
+  own.started = collective;
+  own.last = call;
 }
 
 void Control::mark_finished(uint64_t channel, uint64_t collective) {
   std::lock_guard lock(mutex_);
-  channels_[channel].finished = collective;
+  channels_[channel].own.finished = collective;
+  all_have_come_ = true;  // the first collective of a process is a rendezvous of the whole job
 }
 
 void Control::give_up(uint64_t channel, const std::string& reason) {
   std::lock_guard lock(mutex_);
-  send_to_members({Type::kFailed, channel, 0, reason});
+  channels_[channel].has_failed = true;
+  tell_members({Type::kFailed, channel, 0, reason});
 }
 
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
@@ -68,36 +97,59 @@ std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t coll
   // The first cause comes first: one failure soon makes other ranks give up and exit.
   const Channel& state = channels_[channel];
   if (state.given_up) return state.given_up;
-  if (first_dead_) return Trouble{Trouble::Kind::kDied, *first_dead_, {}};
-  for (const auto& [peer, finished] : state.peers_closed) {
-    if (finished < collective) return Trouble{Trouble::Kind::kExited, peer, {}};
+  if (first_dead_) return Trouble{Trouble::Kind::kDied, *first_dead_};
+  for (const auto& [peer, progress] : state.peers_closed) {
+    if (progress.finished < collective) return Trouble{Trouble::Kind::kExited, peer};
   }
-  for (int peer : exited_) {
-    if (state.has(peer) && state.peers_closed.count(peer) == 0) {
-      return Trouble{Trouble::Kind::kExited, peer, {}};
+  if (exited_.size() >= Mesh::kHubs) {
+    for (int peer : mesh_.vanished()) learn(peer, {Type::kGoodbye, 0, 0, {}, uint64_t(peer)});
+  }
+  for (const auto& [peer, all_has_come] : exited_) {
+    if (state.has(peer) && state.peers_closed.count(peer) == 0 && Clock::now() >= all_has_come) {
+      return Trouble{Trouble::Kind::kExited, peer};
     }
   }
   return std::nullopt;
 }
 
-std::vector<int> Control::missing(uint64_t channel, uint64_t collective) {
+Survey Control::survey(uint64_t channel, Asking asking) {
   std::unique_lock lock(mutex_);
-  Channel& state = channels_[channel];
-  state.peers_started = state.peers_closed;
-  size_t connected = 0;
+  const Channel& state = channels_[channel];
+  const uint64_t number = ++surveys_begun_;
+  Survey& answers = surveys_[number];
   for (int peer = 0; peer < job_.size(); ++peer) {
-    if (!state.has(peer) || !mesh_.has_connected(peer)) continue;
-    mesh_.send(peer, {Type::kProbe, channel});
-    ++connected;
+    if (peer == job_.rank || !state.has(peer) || dead_.count(peer) > 0) continue;
+    if (state.peers_closed.count(peer) > 0) {
+      answers[peer] = state.peers_closed.at(peer);
+    } else if (exited_.count(peer) == 0 && (asking == Asking::kAll || mesh_.has_connected(peer))) {
+      answers[peer] = std::nullopt;
+      mesh_.send(peer, {Type::kProbe, channel, number});
+    }
   }
-  changed_.wait_for(lock, std::chrono::seconds(1),
-                    [&] { return state.peers_started.size() >= connected; });
-  std::vector<int> ranks;
-  for (int peer = 0; peer < job_.size(); ++peer) {
-    if (peer == job_.rank || !state.has(peer)) continue;
-    if (state.peers_started[peer] < collective) ranks.push_back(peer);
+  // In a large job, most of the time goes into connecting.
+  changed_.wait_for(lock, std::chrono::milliseconds(1000 + 2 * answers.size()), [&] {
+    for (int rank : dead_) answers.erase(rank);
+    return std::all_of(answers.begin(), answers.end(),
+                       [](const auto& each) { return each.second; });
+  });
+  return std::move(surveys_.extract(number).mapped());
+}
+
+bool Control::has_come(int peer) {
+  std::lock_guard lock(mutex_);
+  return all_have_come_ || mesh_.has_connected(peer);
+}
+
+Progress Control::progress_on(uint64_t channel) {
+  Progress progress = channels_[channel].own;
+  for (const auto& [number, state] : channels_) {
+    if (number != channel && state.open && !state.has_failed && !state.given_up &&
+        state.own.finished < state.own.started) {
+      progress.waits_elsewhere = true;
+      progress.other = state.own.last;
+    }
   }
-  return ranks;
+  return progress;
 }
 
 void Control::post(int peer, uint64_t channel, uint64_t topic, const std::string& value) {
@@ -114,42 +166,90 @@ std::optional<std::string> Control::take(int peer, uint64_t channel, uint64_t to
   std::unique_lock lock(mutex_);
   auto& mail = channels_[channel].mail;
   const std::pair key{peer, topic};
-  if (!changed_.wait_for(lock, kTick, [&] { return mail.count(key) > 0; })) return std::nullopt;
-  return std::move(mail.extract(key).mapped());
+  if (changed_.wait_for(lock, kTick, [&] { return mail.count(key) > 0; })) {
+    return std::move(mail.extract(key).mapped());
+  }
+  // Once the hubs have gone, only a connection of our own can show that the peer has too.
+  if (exited_.size() >= Mesh::kHubs && peer != job_.rank) mesh_.reach(peer);
+  return std::nullopt;
 }
 
-void Control::handle(int peer, const std::optional<Message>& message) {
+Timeline* Control::timeline() {
+  std::lock_guard lock(mutex_);
+  if (!timeline_) timeline_ = Timeline::from_environment(job_, mesh_.run());
+  return timeline_->get();
+}
+
+void Control::ask_for_time() {
+  if (job_.rank > 0) mesh_.send(0, {Type::kTimeAsk, 0, Timeline::now()});
+}
+
+void Control::note_death(int rank, int witness) {
+  log(text(job_.name(rank), " died: its connection to rank ", witness, " closed."));
+  dead_.insert(rank);
+  if (!first_dead_) first_dead_ = rank;
+}
+
+bool Control::learn(int peer, const Message& notice) {
+  const int rank = notice.rank;
+  if (notice.type == Type::kGoodbye || notice.type == Type::kDied) mesh_.give_up_on(rank);
+  if (notice.type == Type::kGoodbye) {
+    const auto all_has_come = Clock::now() + std::chrono::seconds(peer == rank ? 0 : 1);
+    return exited_.emplace(rank, all_has_come).second;
+  }
+  if (notice.type == Type::kDied) {
+    if (exited_.count(rank) > 0 || dead_.count(rank) > 0) return false;
+    note_death(rank, notice.number);
+    return true;
+  }
+  Channel& state = channels_[notice.channel];
+  if (notice.type == Type::kClosed) {
+    const auto progress = progress_in(notice.body);
+    return progress && state.peers_closed.emplace(rank, *progress).second;
+  }
+  if (state.given_up || first_dead_) return false;
+  state.given_up = Trouble{Trouble::Kind::kGaveUp, rank, notice.body};
+  return true;
+}
+
+void Control::handle(int peer, const std::optional<Message>& given) {
+  const uint64_t own = job_.rank;
+  const Message hung_up{Type::kDied, 0, own, {}, uint64_t(peer)};
+  const Message& message = given ? *given : hung_up;
   std::lock_guard lock(mutex_);
   changed_.notify_all();
-  if (!message) {
-    if (exited_.count(peer) > 0) return;
-    log(text(job_.name(peer), " died: its connection to rank ", job_.rank, " closed."));
-    if (!first_dead_) first_dead_ = peer;
-    return;
-  }
-  Channel& state = channels_[message->channel];
-  switch (message->type) {
-    case Type::kMail:
-      state.mail[{peer, message->number}] = message->body;
-      break;
-    case Type::kProbe:
-      mesh_.send(peer, {Type::kProgress, message->channel, state.started});
-      break;
-    case Type::kProgress:
-      state.peers_started[peer] = message->number;
-      break;
-    case Type::kClosed:
-      state.peers_closed[peer] = message->number;
-      break;
-    case Type::kFailed:
-      if (!state.given_up && !first_dead_)
-        state.given_up = Trouble{Trouble::Kind::kGaveUp, peer, message->body};
-      break;
-    case Type::kGoodbye:
-      exited_.insert(peer);
-      break;
+  switch (message.type) {
     case Type::kHello:
       break;
+    case Type::kMail:
+      channels_[message.channel].mail[{peer, message.number}] = message.body;
+      break;
+    case Type::kProbe:
+      mesh_.send(peer, {Type::kProgress, message.channel, message.number,
+                        bytes_of(progress_on(message.channel))});
+      break;
+    case Type::kProgress:
+      if (const auto survey = surveys_.find(message.number); survey != surveys_.end()) {
+        survey->second[peer] = progress_in(message.body);
+      }
+      break;
+    case Type::kTimeAsk:
+      mesh_.send(peer, {Type::kTime, Timeline::now(), message.number});
+      break;
+    case Type::kTime:
+      if (timeline_ && *timeline_) (*timeline_)->note_clock(message.number, message.channel);
+      break;
+    case Type::kClosed:
+    case Type::kFailed:
+    case Type::kGoodbye:
+    case Type::kDied:
+      if (message.rank == own || message.rank >= job_.endpoints.size() || !learn(peer, message))
+        break;
+      // In a small job every two ranks are connected.
+      if (own < Mesh::kHubs && job_.size() > Mesh::kHubs + 1 &&
+          (message.channel & kBranchBit) == 0) {
+        mesh_.announce(message);
+      }
   }
 }
 

@@ -9,20 +9,28 @@
 #include <vector>
 
 #include "core/control/mesh.h"
+#include "core/control/survey.h"
+#include "core/timeline/timeline.h"
 
 namespace pdc {
 
 // What this process knows of the other ranks: who has died, who has left, and how far each has
 // come. One Control serves all communicators of a process, each on a channel of its own. Channels
 // of the whole job are numbered as they are opened, so all ranks must open those in the same order.
+//
+// What concerns the whole job is announced, and the hubs pass it on. So it may arrive many times.
 class Control {
  public:
   // Why a collective can never finish.
   struct Trouble {
     enum class Kind { kDied, kGaveUp, kExited } kind;
     int rank;
-    std::string reason;  // for kGaveUp
+    std::string reason = {};  // for kGaveUp
   };
+  enum class Asking { kAll, kConnected };
+
+  // A channel of only some ranks has this bit in its number.
+  static constexpr uint64_t kBranchBit = uint64_t{1} << 63;
 
   explicit Control(Job job);
 
@@ -36,26 +44,31 @@ class Control {
   void leave();
 
   // Collectives are numbered from 1 on each channel.
-  void mark_started(uint64_t channel, uint64_t collective);
+  void mark_started(uint64_t channel, uint64_t collective, const Call& call);
   void mark_finished(uint64_t channel, uint64_t collective);
   void give_up(uint64_t channel, const std::string& reason);
   std::optional<Trouble> trouble(uint64_t channel, uint64_t collective);
-  // The ranks that have not started the collective, or do not say so within a second.
-  std::vector<int> missing(uint64_t channel, uint64_t collective);
-  bool has_connected(int peer) const { return mesh_.has_connected(peer); }
+  // Asks the channel's other members that are not known to have died, for about a second.
+  Survey survey(uint64_t channel, Asking asking);
+  // Whether the peer has been there, even if it is silent now.
+  bool has_come(int peer);
 
   // Small values for setting up a channel. take() waits for one tick at most.
   void post(int peer, uint64_t channel, uint64_t topic, const std::string& value);
   std::optional<std::string> take(int peer, uint64_t channel, uint64_t topic);
 
+  // Null unless the environment asks for one. The first call must follow a rendezvous.
+  Timeline* timeline();
+  // Has rank 0's time noted in the timeline, when its answer comes.
+  void ask_for_time();
+
  private:
   struct Channel {
     bool open = false;
+    bool has_failed = false;
     std::set<int> members;  // none for the whole job
-    uint64_t started = 0;
-    uint64_t finished = 0;
-    std::map<int, uint64_t> peers_started;  // answers to the last probe
-    std::map<int, uint64_t> peers_closed;   // with the collectives that each had finished
+    Progress own;
+    std::map<int, Progress> peers_closed;  // as each left it
     std::map<std::pair<int, uint64_t>, std::string> mail;
     std::optional<Trouble> given_up;
 
@@ -63,16 +76,26 @@ class Control {
   };
 
   void handle(int peer, const std::optional<Message>& message);
+  // Returns whether it is news.
+  bool learn(int peer, const Message& notice);
+  void note_death(int rank, int witness);
+  Progress progress_on(uint64_t channel);
   void close_locked(uint64_t channel);
-  void send_to_members(const Message& message);
+  void tell_members(Message notice);
 
   const Job job_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<uint64_t, Channel> channels_;
   uint64_t channels_opened_ = 0;
-  std::set<int> exited_;
+  bool all_have_come_ = false;
+  std::map<uint64_t, Survey> surveys_;  // under way
+  uint64_t surveys_begun_ = 0;
+  // With the time by which what each has sent on connections of its own must have come too.
+  std::map<int, Clock::time_point> exited_;
+  std::set<int> dead_;
   std::optional<int> first_dead_;
+  std::optional<std::unique_ptr<Timeline>> timeline_;
   Mesh mesh_;  // last: its thread calls handle()
 };
 

@@ -14,15 +14,15 @@ struct Header {
   uint32_t body_bytes;
   uint64_t channel;
   uint64_t number;
+  uint64_t rank;
 };
 
 }  // namespace
 
-void Link::send(const Message& message) {
+void Link::queue(const Message& message) {
   const Header header{message.type, static_cast<uint32_t>(message.body.size()), message.channel,
-                      message.number};
+                      message.number, message.rank};
   unsent_.append(reinterpret_cast<const char*>(&header), sizeof header).append(message.body);
-  flush();
 }
 
 void Link::flush() {
@@ -39,10 +39,11 @@ std::optional<Message> Link::receive(size_t max_body_bytes) {
   Header header;
   if (!fill(sizeof header)) return std::nullopt;
   std::memcpy(&header, received_.data(), sizeof header);
-  broken_ = header.type < Message::Type::kHello || header.type > Message::Type::kGoodbye ||
+  broken_ = header.type < Message::Type::kHello || header.type > Message::Type::kDied ||
             header.body_bytes > max_body_bytes;
   if (!fill(sizeof header + header.body_bytes)) return std::nullopt;
-  Message message{header.type, header.channel, header.number, received_.substr(sizeof header)};
+  Message message{header.type, header.channel, header.number, received_.substr(sizeof header),
+                  header.rank};
   received_.clear();
   return message;
 }
@@ -53,8 +54,8 @@ bool Link::fill(size_t bytes) {
     const ssize_t got = recv(fd(), block, std::min(sizeof block, bytes - received_.size()), 0);
     if (got > 0) {
       received_.append(block, got);
-    } else {
-      broken_ = got == 0 || (errno != EAGAIN && errno != EINTR);
+    } else if (got == 0 || errno != EINTR) {
+      broken_ = got == 0 || errno != EAGAIN;
       return false;
     }
   }

@@ -10,19 +10,24 @@ namespace pdc {
 
 struct Message {
   enum class Type : uint32_t {
-    kHello = 0x31434450,  // "PDC1": the protocol and its version. number: rank; body: the job
-    kMail,                // number: topic
-    kProbe,               // asks how far the receiver has come on the channel
-    kProgress,            // answers a probe. number: collectives started
-    kClosed,              // the sender left the channel. number: collectives finished
-    kFailed,              // the sender gave up on the channel. body: why
-    kGoodbye,             // the sender is exiting of its own accord
+    // "PDC2": the protocol and its version. channel: when the sender began; body: the job
+    kHello = 0x32434450,
+    kMail,      // number: topic
+    kProbe,     // asks how far the receiver has come on the channel. number: which survey
+    kProgress,  // answers a probe, with its number. body: a Progress
+    kTimeAsk,   // number: the sender's time
+    kTime,      // answers that, with its number. channel: the sender's time
+    kClosed,    // `rank` left the channel. body: its Progress
+    kFailed,    // `rank` gave up on the channel. body: why
+    kGoodbye,   // `rank` is exiting of its own accord
+    kDied,      // the connection to `rank` closed without a goodbye. number: whose connection
   };
 
   Type type;
   uint64_t channel = 0;
   uint64_t number = 0;
   std::string body = {};
+  uint64_t rank = 0;  // whom it speaks of: the sender, unless a hub passes it on
 };
 
 // Messages over one non-blocking stream socket.
@@ -38,8 +43,8 @@ class Link {
   // The other end has closed, or has sent something that is no message.
   bool broken() const { return broken_; }
 
-  // Sends what the socket will take now, and keeps the rest for flush().
-  void send(const Message& message);
+  void queue(const Message& message);
+  // Sends what the socket will take now, and keeps the rest.
   void flush();
   // The next whole message, if one has arrived.
   std::optional<Message> receive(size_t max_body_bytes);

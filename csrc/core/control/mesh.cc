@@ -3,7 +3,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 
@@ -11,13 +11,18 @@
 #include <cstring>
 
 #include "core/base/error.h"
+#include "core/base/hash.h"
 
 namespace pdc {
 namespace {
 
 constexpr std::chrono::seconds kHelloTime{10};
+constexpr std::chrono::seconds kVanishingTime{2};
 constexpr size_t kMaxIdleStrangers = 64;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kNoPeer = -1;
+// Each link is read until it has no more, and flushed when it has room again.
+constexpr uint32_t kLinkEvents = EPOLLIN | EPOLLOUT | EPOLLET;
 
 void enable(const Fd& socket, int level, int option) {
   const int on = 1;
@@ -34,7 +39,7 @@ Fd open_socket(int family) {
 }
 
 void check_file_limit(const Job& job) {
-  // One socket a peer here, and up to one more in Gloo.
+  // Up to one socket a peer here, and one more in Gloo.
   const rlim_t needed = 2 * job.endpoints.size() + kMaxIdleStrangers;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -45,20 +50,28 @@ void check_file_limit(const Job& job) {
   }
 }
 
+Message hello_of(const Job& job) {
+  uint64_t hash = 0;
+  for (const unsigned char letter : job.identity()) hash = mix(hash, letter);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  const uint64_t began = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
+  // The newline makes an HTTP server, which init_parallel_env() briefly runs on rank 0's port,
+  // turn us away. Without it the server waits for the end of the line, and cannot stop.
+  return {Message::Type::kHello, began, 0, text(hash, "\n"), static_cast<uint64_t>(job.rank)};
+}
+
 }  // namespace
 
 Mesh::Mesh(Job job, Handler handler)
     : job_(std::move(job)),
-      // The newline makes an HTTP server, which init_parallel_env() briefly runs on rank 0's port,
-      // turn us away. Without it the server waits for the end of the line, and cannot stop.
-      hello_{Message::Type::kHello, 0, static_cast<uint64_t>(job_.rank), job_.identity() + "\n"},
+      hello_(hello_of(job_)),
       handler_(std::move(handler)),
-      peers_(job_.size()) {
+      run_(hello_.channel) {
   if (job_.size() == 1) return;
   check_file_limit(job_);
-  for (int rank = 0; rank <= job_.rank; ++rank) addresses_.push_back(resolve(rank));
+  for (int hub = 0; hub < std::min(kHubs, job_.rank); ++hub) dialling_[hub] = {resolve(hub)};
 
-  const Address& own = addresses_.back();
+  const Address own = resolve(job_.rank);
   listener_ = open_socket(own.storage.ss_family);
   if (!listener_ ||
       bind(listener_.get(), reinterpret_cast<const sockaddr*>(&own.storage), own.length) < 0 ||
@@ -69,6 +82,9 @@ Mesh::Mesh(Job job, Handler handler)
   }
   wakeup_ = Fd([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
   checked(wakeup_.get(), "create an eventfd");
+  poller_ = Fd([] { return epoll_create1(EPOLL_CLOEXEC); });
+  checked(poller_.get(), "create an epoll");
+  for (const Fd* fd : {&listener_, &wakeup_}) watch(fd->get(), EPOLLIN, kNoPeer, EPOLL_CTL_ADD);
   thread_ = std::thread([this] { serve(); });
 }
 
@@ -97,31 +113,81 @@ Mesh::Address Mesh::resolve(int rank) const {
   return address;
 }
 
-void Mesh::send(int peer, const Message& message) {
-  std::lock_guard lock(mutex_);
-  Peer& to = peers_[peer];
-  if (!to.has_connected) to.early.push_back(message);
-  if (!to.link) return;
-  to.link->send(message);
-  if (to.link->has_unsent()) eventfd_write(wakeup_.get(), 1);
+void Mesh::watch(int fd, uint32_t events, int peer, int operation) {
+  epoll_event event{events, {}};
+  event.data.fd = peer;
+  epoll_ctl(poller_.get(), operation, fd, &event);
 }
 
-void Mesh::send_to_all(const Message& message) {
-  for (int peer = 0; peer < job_.size(); ++peer) {
-    if (peer != job_.rank) send(peer, message);
+void Mesh::deliver(Link& link, const Message& message) {
+  link.queue(message);
+  link.flush();
+}
+
+void Mesh::send(int peer, const Message& message) {
+  std::lock_guard lock(mutex_);
+  if (const auto found = links_.find(peer); found != links_.end()) {
+    return deliver(found->second, message);
   }
+  if (Dialling* const call = want(peer)) call->early.push_back(message);
+}
+
+Mesh::Dialling* Mesh::want(int peer) {
+  if (connected_.count(peer) > 0 || ended_.count(peer) > 0) return nullptr;
+  const auto [call, is_new] = dialling_.emplace(peer, Dialling{{}});
+  if (is_new) eventfd_write(wakeup_.get(), 1);
+  return &call->second;
+}
+
+void Mesh::reach(int peer) {
+  std::lock_guard lock(mutex_);
+  want(peer);
+}
+
+void Mesh::give_up_on(int peer) {
+  std::lock_guard lock(mutex_);
+  ended_.insert(peer);
+  dialling_.erase(peer);
+}
+
+void Mesh::announce(const Message& message) {
+  std::lock_guard lock(mutex_);
+  announced_.push_back(message);
+  for (auto& entry : links_) deliver(entry.second, message);
 }
 
 bool Mesh::has_connected(int peer) const {
   std::lock_guard lock(mutex_);
-  return peers_[peer].has_connected;
+  return connected_.count(peer) > 0;
+}
+
+std::vector<int> Mesh::vanished() const {
+  std::lock_guard lock(mutex_);
+  std::vector<int> peers;
+  for (int hub = 0; hub < kHubs; ++hub) {
+    if (ended_.count(hub) == 0) return peers;
+  }
+  for (const auto& [peer, call] : dialling_) {
+    if (call.refused_since && Clock::now() - *call.refused_since > kVanishingTime) {
+      peers.push_back(peer);
+    }
+  }
+  return peers;
+}
+
+uint64_t Mesh::run() const {
+  std::lock_guard lock(mutex_);
+  return run_;
 }
 
 void Mesh::flush() {
   const auto has_unsent = [this] {
     std::lock_guard lock(mutex_);
-    return std::any_of(peers_.begin(), peers_.end(),
-                       [](const Peer& peer) { return peer.link && peer.link->has_unsent(); });
+    return std::any_of(links_.begin(), links_.end(),
+                       [](const auto& entry) { return entry.second.has_unsent(); }) ||
+           std::any_of(dialling_.begin(), dialling_.end(), [](const auto& entry) {
+             return !entry.second.early.empty() && !entry.second.refused_since;
+           });
   };
   const auto deadline = Clock::now() + std::chrono::seconds(1);
   while (has_unsent() && Clock::now() < deadline) {
@@ -130,117 +196,121 @@ void Mesh::flush() {
 }
 
 void Mesh::serve() {
-  for (;;) {
+  std::vector<epoll_event> ready(64);
+  for (int count = 0;;) {
     Events events;
+    bool has_timers;
     {
       std::lock_guard lock(mutex_);
       if (stopping_) return;
+      eventfd_t ignored;
+      eventfd_read(wakeup_.get(), &ignored);
       dial();
       admit();
       strangers_.remove_if([this](Stranger& stranger) { return identify(stranger); });
-      events = collect();
+      for (int i = 0; i < count; ++i) tend(ready[i].data.fd, events);
+      has_timers = !strangers_.empty() || !dialling_.empty();
     }
     for (const auto& [peer, message] : events) handler_(peer, message);
-    await_activity();
+    count = epoll_wait(poller_.get(), ready.data(), ready.size(),
+                       has_timers ? static_cast<int>(kTick.count()) : -1);
   }
-}
-
-void Mesh::await_activity() {
-  std::vector<pollfd> fds{{listener_.get(), POLLIN, 0}, {wakeup_.get(), POLLIN, 0}};
-  const auto watch = [&](const Link& link) {
-    fds.push_back({link.fd(), static_cast<short>(POLLIN | (link.has_unsent() ? POLLOUT : 0)), 0});
-  };
-  bool has_timers;
-  {
-    std::lock_guard lock(mutex_);
-    for (const Peer& peer : peers_) {
-      if (peer.link) watch(*peer.link);
-    }
-    for (const Stranger& stranger : strangers_) watch(stranger.link);
-    has_timers =
-        !strangers_.empty() || std::any_of(peers_.begin(), peers_.begin() + job_.rank,
-                                           [](const Peer& peer) { return !peer.has_connected; });
-  }
-  poll(fds.data(), fds.size(), has_timers ? static_cast<int>(kTick.count()) : -1);
-  eventfd_t ignored;
-  eventfd_read(wakeup_.get(), &ignored);
 }
 
 void Mesh::dial() {
   const auto now = Clock::now();
-  for (int rank = 0; rank < job_.rank; ++rank) {
-    Peer& peer = peers_[rank];
-    if (peer.has_connected || now < peer.next_dial) continue;
-    peer.next_dial = now + kTick;
-    const Address& to = addresses_[rank];
+  for (auto& [rank, call] : dialling_) {
+    if (now < call.next) continue;
+    call.next = now + kTick;
+    Address& to = call.address;
+    try {
+      if (to.length == 0) to = resolve(rank);
+    } catch (const CommunicationError& error) {
+      if (call.redial_after < kHelloTime) log(error.what());
+      call.next = now + (call.redial_after = kHelloTime);
+      continue;
+    }
     Fd fd = open_socket(to.storage.ss_family);
     if (!fd) continue;
     if (connect(fd.get(), reinterpret_cast<const sockaddr*>(&to.storage), to.length) < 0 &&
         errno != EINPROGRESS) {
+      if (!call.refused_since) call.refused_since = now;
       continue;
     }
     // Some other server may have the port for now, and say nothing, so call again later. But never
     // hang up: a peer that takes this call late would read that as our death.
-    peer.next_dial = now + peer.redial_after;
-    peer.redial_after *= 2;
+    call.next = now + call.redial_after;
+    call.redial_after *= 2;
+    watch(fd.get(), kLinkEvents, kNoPeer, EPOLL_CTL_ADD);
     strangers_.push_back({Link(std::move(fd)), rank, Clock::time_point::max()});
-    strangers_.back().link.send(hello_);
+    deliver(strangers_.back().link, hello_);
   }
 }
 
 void Mesh::admit() {
   while (Fd fd{[&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); }}) {
     const auto called_us = [](const Stranger& other) { return other.dialled < 0; };
-    const size_t callers = std::count_if(strangers_.begin(), strangers_.end(), called_us);
-    if (callers >= kMaxIdleStrangers + peers_.size()) {
-      strangers_.erase(std::find_if(strangers_.begin(), strangers_.end(), called_us));
+    if (strangers_.size() >= kMaxIdleStrangers + job_.size()) {
+      const auto oldest = std::find_if(strangers_.begin(), strangers_.end(), called_us);
+      if (oldest != strangers_.end()) strangers_.erase(oldest);
     }
+    watch(fd.get(), kLinkEvents, kNoPeer, EPOLL_CTL_ADD);
     strangers_.push_back({Link(std::move(fd)), -1, Clock::now() + kHelloTime});
   }
 }
 
 // Returns whether the stranger is dealt with: it has become a peer, or is to be dropped.
 bool Mesh::identify(Stranger& stranger) {
-  if (stranger.dialled >= 0 && peers_[stranger.dialled].has_connected) return true;
+  const bool we_called = stranger.dialled >= 0;
+  if (we_called && connected_.count(stranger.dialled) > 0) return true;
   Link& link = stranger.link;
   if (link.has_unsent()) link.flush();
   const auto hello = link.receive(hello_.body.size());
   if (!hello && !link.broken() && Clock::now() < stranger.deadline) return false;
 
-  const bool we_called = stranger.dialled >= 0;
-  if (we_called) {
-    peers_[stranger.dialled].next_dial = Clock::now() + kTick;
-    peers_[stranger.dialled].redial_after = std::chrono::seconds(1);
+  if (dialling_.count(stranger.dialled) > 0) {
+    Dialling& call = dialling_.at(stranger.dialled);
+    call.next = Clock::now() + kTick;
+    call.redial_after = std::chrono::seconds(1);
+    if (!call.refused_since) call.refused_since = Clock::now();
   }
   if (!hello || hello->type != hello_.type || hello->body != hello_.body) return true;
-  const uint64_t rank = hello->number;
-  const bool expected = we_called ? rank == static_cast<uint64_t>(stranger.dialled)
-                                  : rank > hello_.number && rank < peers_.size();
-  if (!expected || peers_[rank].has_connected) return true;
-
-  Peer& peer = peers_[rank];
-  if (!we_called) link.send(hello_);
-  for (const Message& message : std::exchange(peer.early, {})) link.send(message);
-  peer.link = std::move(link);
-  peer.has_connected = true;
+  if (hello->rank >= job_.endpoints.size()) return true;
+  const int rank = hello->rank;
+  // If two ranks call each other at once, the call of the later rank stands.
+  const bool is_welcome = rank > job_.rank || (rank < job_.rank && dialling_.count(rank) == 0);
+  if (connected_.count(rank) > 0 || !(we_called ? rank == stranger.dialled : is_welcome)) {
+    return true;
+  }
+  if (rank == 0) run_ = hello->channel;
+  if (!we_called) link.queue(hello_);
+  adopt(rank, std::move(link));
   return true;
 }
 
-Mesh::Events Mesh::collect() {
-  Events events;
-  for (int rank = 0; rank < job_.size(); ++rank) {
-    std::optional<Link>& link = peers_[rank].link;
-    if (!link) continue;
-    if (link->has_unsent()) link->flush();
-    while (auto message = link->receive(Link::kMaxBodyBytes)) {
-      events.emplace_back(rank, std::move(message));
-    }
-    if (link->broken()) {
-      link.reset();
-      events.emplace_back(rank, std::nullopt);
-    }
+void Mesh::adopt(int rank, Link link) {
+  if (const auto call = dialling_.extract(rank)) {
+    for (const Message& message : call.mapped().early) link.queue(message);
   }
-  return events;
+  // With the hello, so that a peer never has that without a goodbye that we have said.
+  for (const Message& message : announced_) link.queue(message);
+  link.flush();
+  watch(link.fd(), kLinkEvents, rank, EPOLL_CTL_MOD);
+  links_.emplace(rank, std::move(link));
+  connected_.insert(rank);
+}
+
+void Mesh::tend(int rank, Events& events) {
+  const auto found = links_.find(rank);
+  if (found == links_.end()) return;
+  Link& link = found->second;
+  if (link.has_unsent()) link.flush();
+  while (auto message = link.receive(Link::kMaxBodyBytes)) {
+    events.emplace_back(rank, std::move(message));
+  }
+  if (!link.broken()) return;
+  links_.erase(found);
+  events.emplace_back(rank, std::nullopt);
 }
 
 }  // namespace pdc

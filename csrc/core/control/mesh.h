@@ -4,8 +4,10 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -15,10 +17,14 @@
 
 namespace pdc {
 
-// A TCP connection to every other rank of the job, made and served by one thread. Each rank
-// listens on its own endpoint and dials the ranks below it, until they answer.
+// TCP connections to other ranks of the job, made and served by one thread. Each rank listens on
+// its own endpoint, and dials the hubs until they answer. Any other two ranks connect only once
+// one has a message for the other, so that a job's connections grow no faster than its ranks.
 class Mesh {
  public:
+  // The first ranks. With several, news still travels when one of them is the rank in trouble.
+  static constexpr int kHubs = 4;
+
   // Called on the mesh's thread, with each message and then, if the connection ends, with none.
   using Handler = std::function<void(int peer, const std::optional<Message>&)>;
 
@@ -27,8 +33,17 @@ class Mesh {
 
   // A message for a peer that has not yet connected is kept until it has.
   void send(int peer, const Message& message);
-  void send_to_all(const Message& message);
+  // Connects, with nothing to say yet.
+  void reach(int peer);
+  // Stops calling a peer that is known to have ended.
+  void give_up_on(int peer);
+  // To every peer that is connected, or ever will be.
+  void announce(const Message& message);
   bool has_connected(int peer) const;
+  // The peers that no hub is left to speak of, and that have turned our calls away for a while.
+  std::vector<int> vanished() const;
+  // When rank 0's mesh began, in microseconds since 1970. It tells apart the runs of one job.
+  uint64_t run() const;
   // Returns when all messages have been handed to the kernel, or after a second.
   void flush();
 
@@ -37,12 +52,13 @@ class Mesh {
     sockaddr_storage storage;
     socklen_t length;
   };
-  struct Peer {
-    std::optional<Link> link;
-    bool has_connected = false;
-    std::vector<Message> early;
-    Clock::time_point next_dial;
+  // Of a peer that we want to reach.
+  struct Dialling {
+    Address address;
+    std::vector<Message> early = {};
+    Clock::time_point next = {};
     std::chrono::seconds redial_after{1};  // if a call is neither answered nor refused
+    std::optional<Clock::time_point> refused_since = {};
   };
   // A connection whose other end has not yet said who it is.
   struct Stranger {
@@ -53,23 +69,31 @@ class Mesh {
   using Events = std::vector<std::pair<int, std::optional<Message>>>;
 
   Address resolve(int rank) const;
+  Dialling* want(int peer);
+  void deliver(Link& link, const Message& message);
+  void watch(int fd, uint32_t events, int peer, int operation);
   void serve();
-  void await_activity();
   void dial();
   void admit();
   bool identify(Stranger& stranger);
-  Events collect();
+  void adopt(int rank, Link link);
+  void tend(int rank, Events& events);
 
   const Job job_;
   const Message hello_;
   const Handler handler_;
-  std::vector<Address> addresses_;  // of this rank and those below it
   Fd listener_;
   Fd wakeup_;
+  Fd poller_;
 
   mutable std::mutex mutex_;
-  std::vector<Peer> peers_;
+  std::map<int, Link> links_;
+  std::set<int> connected_;  // now or earlier
+  std::set<int> ended_;
+  std::map<int, Dialling> dialling_;
+  std::vector<Message> announced_;
   std::list<Stranger> strangers_;
+  uint64_t run_;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -31,7 +31,7 @@ double rounding_allowance(DType dtype) {
 
 template <typename T>
 void take_from_first(Seat& seat, Call call, T* values, size_t count) {
-  call.root = 0;
+  call.root = seat.first_active();
   seat.run(call, Buffer(values, count * sizeof(T)));
 }
 
@@ -122,7 +122,8 @@ bool DriftCheck::compare(Seat& seat, uint64_t step, const std::vector<Tensor>& v
     if (odd != apart.end()) {
       throw CommunicationError(text(
           "the replicas have drifted apart: before step ", call.step, ", `", names_.at(i),
-          "` differs between ", seat.name(0), " and ", seat.name(odd - apart.begin()),
+          "` differs between ", seat.name(seat.first_active()), " and ",
+          seat.name(odd - apart.begin()),
           ". After one rank has loaded or set weights, call broadcast_parameters(plan) on every "
           "rank. Step a learning-rate scheduler on every rank alike."));
     }

@@ -41,7 +41,14 @@ void Replica::open_step() {
   if (step_is_open_.exchange(true)) fail_for_abandoned_step();
   seat_.channel().check_usable();
   seat_.channel().heed_interrupts();
+  if (seat_.recorder()) step_began_ = Timeline::now();
   engine_->connect();
+}
+
+void Replica::close_step() {
+  step_is_open_ = false;
+  if (join_) join_->end_round();
+  if (Recorder* const recorder = seat_.recorder()) recorder->step(step_, step_began_);
 }
 
 Call Replica::call_in_step(Call::Kind kind, int bucket) const {
@@ -122,6 +129,7 @@ void Replica::begin_step(const std::vector<Tensor>& watched, const std::vector<T
   // Runs that only accumulate send nothing, so the check comes with those that update.
   if ((step_ + 1) % accumulate_steps_ == 0) {
     drift_.count_step();
+    if (join_) join_->begin_round(true, accumulate_steps_);
     try {
       compare_if_due(step_ + 1, watched);
       if (sharded_) {
@@ -238,12 +246,21 @@ void Replica::end_step() {
   close_step();
 }
 
+Call Replica::call_for_rows(uint64_t step) const {
+  return {Call::Kind::kAllReduce, DType::kByte, -1, -1, op_, step};
+}
+
+double Replica::share_of_a_run() {
+  if (join_) return 1.0 / join_->runs_in_round();
+  return call_for_rows(0).share_of(seat_.replicas()) / accumulate_steps_;
+}
+
 std::vector<Tensor> Replica::gather_rows(int table, const std::vector<Tensor>& rows) {
   tables_[table].add(rows);
   if (!update_is_due()) return rows;
-  const Call call = call_in_step(Call::Kind::kAllReduce);
+  if (join_) join_->announce({Join::Notice::What::kRows, call_in_step(Call::Kind::kJoin, table)});
   const std::vector<Tensor> all =
-      tables_[table].gather(seat_, call, call.share_of(seat_.replicas()) / accumulate_steps_);
+      tables_[table].gather(seat_, call_for_rows(step_), share_of_a_run());
   for (size_t i = 1; compresses() && i < all.size(); i += 2) {
     with_float_type(all[i].dtype, [&](auto type) {
       is_spoiled_ |= !are_finite(all[i].values<decltype(type)>(), all[i].count());
@@ -282,7 +299,8 @@ void Replica::end_local_step(const Tensor& counter, const Schedule& schedule,
                              std::vector<Tensor> parameters, std::vector<Tensor> constants) {
   const int64_t steps = step_, past_warm_up = steps - schedule.begin_step;
   engine_->set_count(counter, steps);
-  if (past_warm_up > 0 && past_warm_up % schedule.k_steps != 0) return close_step();
+  if (!schedule.meets_after(steps)) return close_step();
+  if (join_) join_->begin_round(true, 1);
   const LocalState state = local_state(std::move(parameters));
   try {
     // The parameters differ by now, but where they started from must not.
@@ -293,8 +311,9 @@ void Replica::end_local_step(const Tensor& counter, const Schedule& schedule,
     throw;
   }
   const bool is_packed = warmup_steps_ && past_warm_up > 0 && steps > *warmup_steps_;
-  engine_->meet(call_in_step(Call::Kind::kMeeting), state,
-                past_warm_up > 0 ? schedule.outer : OuterOptimizer(), is_packed);
+  const Call call = call_in_step(Call::Kind::kMeeting);
+  if (join_) join_->announce({Join::Notice::What::kMeeting, call});
+  engine_->meet(call, state, past_warm_up > 0 ? schedule.outer : OuterOptimizer(), is_packed);
   close_step();
 }
 

@@ -9,6 +9,7 @@
 #include "core/training/drift.h"
 #include "core/training/engine.h"
 #include "core/training/gather.h"
+#include "core/training/join.h"
 
 namespace pdc {
 
@@ -29,6 +30,16 @@ class Replica {
     int64_t k_steps;
     int64_t begin_step;
     OuterOptimizer outer;
+
+    bool meets_after(int64_t step) const {
+      return step <= begin_step || (step - begin_step) % k_steps == 0;
+    }
+  };
+  // `steps` is the program's count of those that have ended.
+  struct LocalRun {
+    Tensor steps;
+    Schedule schedule;
+    std::vector<Tensor> parameters;
   };
 
   Replica(Seat seat, const Options& options);
@@ -89,6 +100,12 @@ class Replica {
   void end_local_step(const Tensor& steps, const Schedule& schedule, std::vector<Tensor> parameters,
                       std::vector<Tensor> constants);
 
+  // Around a loop whose length differs between ranks. These are in replica_join.cc.
+  void begin_join();
+  // Serves the other ranks until all have run out, and gives all the `variables` of the last.
+  void finish_join(std::vector<Tensor> variables, const std::optional<LocalRun>& local);
+  void abandon_join(const std::string& cause);
+
   // For the ops' own use. It lives as long as the replica.
   std::any attachment;
 
@@ -99,7 +116,11 @@ class Replica {
               const std::vector<Tensor>& state);
   Team::Waiting waiting_for(int bucket) const;
   void open_step();
-  void close_step() { step_is_open_ = false; }
+  void close_step();
+  void serve_round(int runs, const LocalState& state);
+  Call call_for_rows(uint64_t step) const;
+  // What one run's gradient is multiplied by.
+  double share_of_a_run();
   void fail_for_abandoned_step();
   void require_no_open_step();
   LocalState local_state(std::vector<Tensor> parameters) const;
@@ -116,8 +137,10 @@ class Replica {
   std::optional<int64_t> warmup_steps_;  // if there is a codec
   std::vector<std::vector<UpdateRule>> rules_;
   std::unique_ptr<ShardedUpdate> sharded_;
+  std::optional<Join> join_;
   bool warned_of_growth_ = false;
   // Of this step.
+  uint64_t step_began_ = 0;  // for the timeline
   bool has_overflowed_ = false, is_spoiled_ = false;
   size_t masked_ = 0;
   LocalState local_;  // without the parameters, whose memory may change

@@ -19,7 +19,7 @@ void Watch::transfer(const Call& call, cudaStream_t stream, const std::function<
   Transfer& transfer = transfers_[begun_ % kMostPending];
   transfer.call = call;
   transfer.is_enqueued = false;
-  begun_ = own_->start();
+  begun_ = own_->start(call);
   changed_.notify_all();
   lock.unlock();
   try {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....ops import Communicator
-from ....ops._core import gather_between_steps
+from ....ops._core import Occasion, gather_between_steps
 from ...errors import CheckpointError
 from .job import Job
 
@@ -16,6 +16,11 @@ from .job import Job
 class Together:
     def __init__(self, rank: int, gather: Callable[[bytes], bytes]) -> None:
         self._rank, self._gather = rank, gather
+
+    @classmethod
+    def through(cls, rank: int, handle: int, occasion: Occasion) -> "Together":
+        """On a plan's own communicator, a rank that is in a step instead is noticed at once."""
+        return cls(rank, lambda own: gather_between_steps(handle, occasion, own))
 
     def each(self, action: Callable[[], Any]) -> list[Any]:
         """Every rank's result, which must be JSON. If any rank raises, all do."""
@@ -48,8 +53,7 @@ class Together:
 def together(job: Job, is_load: bool) -> Iterator[Together]:
     plan = job.plan
     if handles := job.handles:
-        # On the plan's own communicator, a rank that is in a step instead is noticed at once.
-        yield Together(plan.rank, lambda own: gather_between_steps(handles[0], is_load, own))
+        yield Together.through(plan.rank, handles[0], Occasion.LOAD if is_load else Occasion.SAVE)
     elif plan.size == 1:
         yield Together(0, lambda own: own)
     else:

@@ -1,0 +1,29 @@
+// How far each rank has come, and what that says of a collective that cannot finish.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/control/call.h"
+
+namespace pdc {
+
+// One rank's account of one channel. Ranks exchange these bytes.
+struct Progress {
+  uint64_t started = 0, finished = 0;  // collectives
+  Call last;                           // that it has started
+  uint64_t waits_elsewhere = 0;        // whether `other` is under way on another channel
+  Call other;
+};
+
+// By rank in the job. A rank that was asked and did not answer has none.
+using Survey = std::map<int, std::optional<Progress>>;
+
+// Those that have not started the collective, or do not say so.
+std::vector<int> missing_from(const Survey& survey, uint64_t collective);
+// Says where each rank is, beside this one in `call`. Empty if no other rank was asked.
+std::string compare_ranks(const Survey& survey, uint64_t collective, const Call& call);
+
+}  // namespace pdc

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+
+#include "core/control/call.h"
+#include "core/control/control.h"
+
+namespace pdc {
+
+// One channel's tracks in the timeline. Times are those of Timeline::now().
+class Recorder {
+ public:
+  // `terms` describe the channel's program or communicator, a line each.
+  Recorder(Control& control, Timeline& timeline, uint64_t channel,
+           const std::vector<std::string>& terms);
+  ~Recorder() { timeline_.withdraw(tracks_); }
+
+  // Each of these three ends now.
+  void step(uint64_t number, uint64_t began);
+  // It was started at `arrived`, and its turn came at `began`.
+  void collective(uint64_t number, const Call& call, uint64_t arrived, uint64_t began);
+  void wait(uint64_t began);
+  // A stall or a failure.
+  void trouble(const char* kind, const std::string& words);
+
+ private:
+  enum Track { kSteps, kCollectives, kWaits, kTracks };
+
+  void span(Track track, const char* name, uint64_t began, const char* arguments);
+
+  Control& control_;
+  Timeline& timeline_;
+  const int tracks_;
+  std::atomic<uint64_t> next_upkeep_{0};
+};
+
+}  // namespace pdc
