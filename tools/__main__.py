@@ -3,9 +3,15 @@ import sys
 
 from ..ops import CommunicationError
 from ..ops.loader import BuildError
-from . import build, doctor, predict, profile
+from . import build, doctor, predict, profile, report
 
-SUBCOMMANDS = {"doctor": doctor, "build": build, "profile": profile, "predict": predict}
+SUBCOMMANDS = {
+    "doctor": doctor,
+    "build": build,
+    "profile": profile,
+    "predict": predict,
+    "report": report,
+}
 
 
 def main(words: list[str] | None = None) -> None:

@@ -1,0 +1,1 @@
+"""From the ranks' traces to the page of `paddle-collective report`."""
