@@ -21,17 +21,16 @@ Channel::Channel(std::shared_ptr<Control> control, Patience patience)
     : control_(std::move(control)),
       patience_(patience),
       id_(control_->open_channel()),
-      members_(control_->job().size()),
-      job_(control_->job()) {
+      members_(control_->job().size()) {
   std::iota(members_.begin(), members_.end(), 0);
   heed_interrupts();
 }
 
 Channel::Channel(const Channel& parent, uint64_t id, const std::vector<int>& ranks)
-    : control_(parent.control_), patience_(parent.patience_), id_(id) {
+    : control_(parent.control_), patience_(parent.patience_), id_(id), branch_(Job{}) {
   for (int rank : ranks) {
-    if (rank == parent.job_.rank) job_.rank = job_.size();
-    job_.endpoints.push_back(parent.job_.endpoints.at(rank));
+    if (rank == parent.job().rank) branch_->rank = branch_->size();
+    branch_->endpoints.push_back(parent.job().endpoints.at(rank));
     members_.push_back(parent.job_rank(rank));
   }
   control_->open_channel(id_, members_);

@@ -45,7 +45,7 @@ class Channel {
   std::shared_ptr<Channel> branch(uint64_t number, const std::vector<int>& ranks) const;
 
   // The job as this channel sees it.
-  const Job& job() const { return job_; }
+  const Job& job() const { return branch_ ? *branch_ : control_->job(); }
   int job_rank(int rank) const { return members_[rank]; }
 
   Seconds timeout() const { return patience_.timeout; }
@@ -79,7 +79,7 @@ class Channel {
   void abandon();
   // Throws an error that shows both calls, unless they are equal.
   void require_same_call(const Call& own, int peer, const Call& peer_call) const {
-    pdc::require_same_call(job_rank(job_.rank), own, job_rank(peer), peer_call);
+    pdc::require_same_call(own_rank(), own, job_rank(peer), peer_call);
   }
   // Records the failure, and throws that first reason.
   [[noreturn]] void fail(const std::string& reason);
@@ -104,7 +104,7 @@ class Channel {
   const Patience patience_;
   const uint64_t id_;
   std::vector<int> members_;
-  Job job_;
+  std::optional<Job> branch_;
   std::atomic<uint64_t> started_{0};
   std::atomic<uint64_t> progress_{0};
   bool caller_waits_ = false;

@@ -248,7 +248,7 @@ void Control::handle(int peer, const std::optional<Message>& given) {
       // In a small job every two ranks are connected.
       if (own < Mesh::kHubs && job_.size() > Mesh::kHubs + 1 &&
           (message.channel & kBranchBit) == 0) {
-        mesh_.announce(message);
+        mesh_.relay(message);
       }
   }
 }

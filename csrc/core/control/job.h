@@ -27,7 +27,7 @@ struct Job {
   // Equal on all ranks of a job, and on no others.
   std::string identity() const {
     std::string all = id;
-    for (const auto& endpoint : endpoints) all += "," + endpoint;
+    for (const auto& endpoint : endpoints) (all += ',') += endpoint;
     return all;
   }
 };

@@ -20,7 +20,9 @@ constexpr std::chrono::seconds kHelloTime{10};
 constexpr std::chrono::seconds kVanishingTime{2};
 constexpr size_t kMaxIdleStrangers = 64;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
-constexpr int kNoPeer = -1;
+// What the poller reports is a peer's rank, or one of these.
+constexpr int kListener = -1, kWakeup = -2;
+int tag_of_stranger(int fd) { return -3 - fd; }
 // Each link is read until it has no more, and flushed when it has room again.
 constexpr uint32_t kLinkEvents = EPOLLIN | EPOLLOUT | EPOLLET;
 
@@ -52,7 +54,12 @@ void check_file_limit(const Job& job) {
 
 Message hello_of(const Job& job) {
   uint64_t hash = 0;
-  for (const unsigned char letter : job.identity()) hash = mix(hash, letter);
+  const std::string identity = job.identity();
+  for (size_t at = 0; at < identity.size(); at += sizeof hash) {
+    uint64_t word = 0;
+    identity.copy(reinterpret_cast<char*>(&word), sizeof word, at);
+    hash = mix(hash, word);
+  }
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   const uint64_t began = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
   // The newline makes an HTTP server, which init_parallel_env() briefly runs on rank 0's port,
@@ -62,11 +69,8 @@ Message hello_of(const Job& job) {
 
 }  // namespace
 
-Mesh::Mesh(Job job, Handler handler)
-    : job_(std::move(job)),
-      hello_(hello_of(job_)),
-      handler_(std::move(handler)),
-      run_(hello_.channel) {
+Mesh::Mesh(const Job& job, Handler handler)
+    : job_(job), hello_(hello_of(job_)), handler_(std::move(handler)), run_(hello_.channel) {
   if (job_.size() == 1) return;
   check_file_limit(job_);
   for (int hub = 0; hub < std::min(kHubs, job_.rank); ++hub) dialling_[hub] = {resolve(hub)};
@@ -84,7 +88,8 @@ Mesh::Mesh(Job job, Handler handler)
   checked(wakeup_.get(), "create an eventfd");
   poller_ = Fd([] { return epoll_create1(EPOLL_CLOEXEC); });
   checked(poller_.get(), "create an epoll");
-  for (const Fd* fd : {&listener_, &wakeup_}) watch(fd->get(), EPOLLIN, kNoPeer, EPOLL_CTL_ADD);
+  watch(listener_.get(), EPOLLIN, kListener, EPOLL_CTL_ADD);
+  watch(wakeup_.get(), EPOLLIN, kWakeup, EPOLL_CTL_ADD);
   thread_ = std::thread([this] { serve(); });
 }
 
@@ -113,9 +118,9 @@ Mesh::Address Mesh::resolve(int rank) const {
   return address;
 }
 
-void Mesh::watch(int fd, uint32_t events, int peer, int operation) {
+void Mesh::watch(int fd, uint32_t events, int tag, int operation) {
   epoll_event event{events, {}};
-  event.data.fd = peer;
+  event.data.fd = tag;
   epoll_ctl(poller_.get(), operation, fd, &event);
 }
 
@@ -154,6 +159,19 @@ void Mesh::announce(const Message& message) {
   std::lock_guard lock(mutex_);
   announced_.push_back(message);
   for (auto& entry : links_) deliver(entry.second, message);
+}
+
+void Mesh::relay(const Message& message) {
+  std::lock_guard lock(mutex_);
+  announced_.push_back(message);
+  for (auto& entry : links_) entry.second.queue(message);
+  has_relayed_ = true;
+}
+
+void Mesh::send_relayed() {
+  std::lock_guard lock(mutex_);
+  if (!std::exchange(has_relayed_, false)) return;
+  for (auto& entry : links_) entry.second.flush();
 }
 
 bool Mesh::has_connected(int peer) const {
@@ -196,25 +214,42 @@ void Mesh::flush() {
 }
 
 void Mesh::serve() {
-  std::vector<epoll_event> ready(64);
-  for (int count = 0;;) {
+  for (std::set<int> ready;;) {
     Events events;
-    bool has_timers;
+    int milliseconds;
     {
       std::lock_guard lock(mutex_);
       if (stopping_) return;
       eventfd_t ignored;
-      eventfd_read(wakeup_.get(), &ignored);
+      if (ready.count(kWakeup) > 0) eventfd_read(wakeup_.get(), &ignored);
+      if (ready.count(kListener) > 0) admit();
+      const auto now = Clock::now();
+      strangers_.remove_if([&](Stranger& stranger) {
+        const bool is_due = now >= stranger.deadline || connected_.count(stranger.dialled) > 0;
+        return (is_due || ready.count(tag_of_stranger(stranger.link.fd())) > 0) &&
+               identify(stranger);
+      });
+      for (int tag : ready) tend(tag, events);
       dial();
-      admit();
-      strangers_.remove_if([this](Stranger& stranger) { return identify(stranger); });
-      for (int i = 0; i < count; ++i) tend(ready[i].data.fd, events);
-      has_timers = !strangers_.empty() || !dialling_.empty();
+      milliseconds = until_next_timer();
     }
     for (const auto& [peer, message] : events) handler_(peer, message);
-    count = epoll_wait(poller_.get(), ready.data(), ready.size(),
-                       has_timers ? static_cast<int>(kTick.count()) : -1);
+    send_relayed();
+
+    epoll_event found[256];
+    const int count = epoll_wait(poller_.get(), found, std::size(found), milliseconds);
+    ready.clear();
+    for (int i = 0; i < count; ++i) ready.insert(int{found[i].data.fd});
   }
+}
+
+int Mesh::until_next_timer() const {
+  auto next = Clock::time_point::max();
+  for (const auto& entry : dialling_) next = std::min(next, entry.second.next);
+  for (const Stranger& stranger : strangers_) next = std::min(next, stranger.deadline);
+  if (next == Clock::time_point::max()) return -1;
+  const auto wait = std::chrono::ceil<std::chrono::milliseconds>(next - Clock::now());
+  return std::clamp<int64_t>(wait.count(), 0, 60'000);
 }
 
 void Mesh::dial() {
@@ -241,7 +276,7 @@ void Mesh::dial() {
     // hang up: a peer that takes this call late would read that as our death.
     call.next = now + call.redial_after;
     call.redial_after *= 2;
-    watch(fd.get(), kLinkEvents, kNoPeer, EPOLL_CTL_ADD);
+    watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
     strangers_.push_back({Link(std::move(fd)), rank, Clock::time_point::max()});
     deliver(strangers_.back().link, hello_);
   }
@@ -254,7 +289,7 @@ void Mesh::admit() {
       const auto oldest = std::find_if(strangers_.begin(), strangers_.end(), called_us);
       if (oldest != strangers_.end()) strangers_.erase(oldest);
     }
-    watch(fd.get(), kLinkEvents, kNoPeer, EPOLL_CTL_ADD);
+    watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
     strangers_.push_back({Link(std::move(fd)), -1, Clock::now() + kHelloTime});
   }
 }

@@ -28,7 +28,8 @@ class Mesh {
   // Called on the mesh's thread, with each message and then, if the connection ends, with none.
   using Handler = std::function<void(int peer, const std::optional<Message>&)>;
 
-  Mesh(Job job, Handler handler);
+  // The job must outlive it.
+  Mesh(const Job& job, Handler handler);
   ~Mesh();
 
   // A message for a peer that has not yet connected is kept until it has.
@@ -39,6 +40,9 @@ class Mesh {
   void give_up_on(int peer);
   // To every peer that is connected, or ever will be.
   void announce(const Message& message);
+  // The same for a handler. It goes out with whatever else has come at the same time, so that a
+  // hub needs far fewer than a write for every pair of ranks when all of them leave.
+  void relay(const Message& message);
   bool has_connected(int peer) const;
   // The peers that no hub is left to speak of, and that have turned our calls away for a while.
   std::vector<int> vanished() const;
@@ -71,15 +75,18 @@ class Mesh {
   Address resolve(int rank) const;
   Dialling* want(int peer);
   void deliver(Link& link, const Message& message);
-  void watch(int fd, uint32_t events, int peer, int operation);
+  void watch(int fd, uint32_t events, int tag, int operation);
   void serve();
+  // In milliseconds, or -1 for never.
+  int until_next_timer() const;
+  void send_relayed();
   void dial();
   void admit();
   bool identify(Stranger& stranger);
   void adopt(int rank, Link link);
   void tend(int rank, Events& events);
 
-  const Job job_;
+  const Job& job_;
   const Message hello_;
   const Handler handler_;
   Fd listener_;
@@ -92,6 +99,7 @@ class Mesh {
   std::set<int> ended_;
   std::map<int, Dialling> dialling_;
   std::vector<Message> announced_;
+  bool has_relayed_ = false;  // and not yet sent
   std::list<Stranger> strangers_;
   uint64_t run_;
   bool stopping_ = false;
