@@ -72,9 +72,9 @@ class Pair(ExitStack):
             answers.append(json.loads(line))
         return answers
 
-    def step_ms(self, workload: Workload, variant: str, steps: int) -> float:
+    def step_ms(self, workload: Workload, variant: str, steps: int, *copy: int) -> float:
         """The mean step of the slower rank."""
-        return 1000 * max(self.ask("train", workload, variant, steps)) / steps
+        return 1000 * max(self.ask("train", workload, variant, steps, *copy)) / steps
 
 
 def interleave(

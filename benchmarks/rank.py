@@ -26,18 +26,22 @@ ENGINES = {
 
 
 @functools.cache
-def _step(workload: Workload, variant: str):
+def _step(workload: Workload, variant: str, copy: int = 0):
     module, function = ENGINES[sys.argv[1]]
     return getattr(importlib.import_module(module), function)(workload, RANK, variant)
 
 
-def train(workload: list, variant: str, steps: int) -> float:
-    """Seconds for all the steps."""
-    step = _step(Workload(workload[0], tuple(workload[1])), variant)
+def train(workload: list, variant: str, steps: int, *copy: int) -> float:
+    """Seconds for all the steps. Each `copy` is a program of its own."""
+    step = _step(Workload(workload[0], tuple(workload[1])), variant, *copy)
     start = time.perf_counter()
     for _ in range(steps):
         step()
     return time.perf_counter() - start
+
+
+def set_variable(name: str, value: str) -> None:
+    os.environ[name] = value
 
 
 def learn(task: str, setting: str, seed: int, every: int) -> list:

@@ -13,11 +13,13 @@ import local_sgd
 import memory
 import numpy as np
 import overlap
+import rendezvous
 import sharded
 import step_time
 import swapping
 import threads
 import time_to_loss
+import timeline
 import transpile_time
 
 PARTS = {
@@ -34,6 +36,8 @@ PARTS = {
     "sharded": sharded,
     "swap": swapping,
     "costmodel": cost_model,
+    "rendezvous": rendezvous,
+    "timeline": timeline,
     "memory": memory,
     "transpile": transpile_time,
 }

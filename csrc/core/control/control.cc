@@ -68,7 +68,7 @@ void Control::leave() {
     std::lock_guard lock(mutex_);
     for (const auto& entry : channels_) close_locked(entry.first);
     tell_members({Type::kGoodbye});
-    if (timeline_ && *timeline_) (*timeline_)->flush();
+    if (timeline_) timeline_->flush();
   }
   mesh_.flush();
 }
@@ -175,9 +175,11 @@ std::optional<std::string> Control::take(int peer, uint64_t channel, uint64_t to
 }
 
 Timeline* Control::timeline() {
+  const std::string folder = Timeline::folder_from_environment();
+  if (folder.empty()) return nullptr;
   std::lock_guard lock(mutex_);
-  if (!timeline_) timeline_ = Timeline::from_environment(job_, mesh_.run());
-  return timeline_->get();
+  if (!timeline_) timeline_ = std::make_unique<Timeline>(folder, job_, mesh_.run());
+  return timeline_.get();
 }
 
 void Control::ask_for_time() {
@@ -237,7 +239,7 @@ void Control::handle(int peer, const std::optional<Message>& given) {
       mesh_.send(peer, {Type::kTime, Timeline::now(), message.number});
       break;
     case Type::kTime:
-      if (timeline_ && *timeline_) (*timeline_)->note_clock(message.number, message.channel);
+      if (timeline_) timeline_->note_clock(message.number, message.channel);
       break;
     case Type::kClosed:
     case Type::kFailed:

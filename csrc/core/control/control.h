@@ -57,7 +57,7 @@ class Control {
   void post(int peer, uint64_t channel, uint64_t topic, const std::string& value);
   std::optional<std::string> take(int peer, uint64_t channel, uint64_t topic);
 
-  // Null unless the environment asks for one. The first call must follow a rendezvous.
+  // Null unless the environment now asks for one. A call must follow a rendezvous.
   Timeline* timeline();
   // Has rank 0's time noted in the timeline, when its answer comes.
   void ask_for_time();
@@ -95,7 +95,7 @@ class Control {
   std::map<int, Clock::time_point> exited_;
   std::set<int> dead_;
   std::optional<int> first_dead_;
-  std::optional<std::unique_ptr<Timeline>> timeline_;
+  std::unique_ptr<Timeline> timeline_;
   Mesh mesh_;  // last: its thread calls handle()
 };
 

@@ -1,6 +1,6 @@
 #include "core/timeline/recorder.h"
 
-#include <cinttypes>
+#include <charconv>
 
 #include "core/base/error.h"
 
@@ -9,6 +9,28 @@ namespace {
 
 // Clocks of different machines drift apart by some microseconds in this time.
 constexpr uint64_t kUpkeepNanoseconds = 500'000'000;
+
+// Room for any span's event. A stream or printf would take most of the timeline's time.
+class Line {
+ public:
+  Line& operator<<(std::string_view words) {
+    end_ += words.copy(end_, std::end(letters_) - end_);
+    return *this;
+  }
+  Line& operator<<(int64_t number) {
+    end_ = std::to_chars(end_, std::end(letters_), number).ptr;
+    return *this;
+  }
+  Line& microseconds(int64_t nanoseconds) {
+    const int64_t rest = nanoseconds % 1000;
+    return *this << nanoseconds / 1000 << (rest < 10 ? ".00" : rest < 100 ? ".0" : ".") << rest;
+  }
+  std::string_view view() const { return {letters_, static_cast<size_t>(end_ - letters_)}; }
+
+ private:
+  char letters_[400];
+  char* end_ = letters_;
+};
 
 }  // namespace
 
@@ -31,16 +53,17 @@ Recorder::Recorder(Control& control, Timeline& timeline, uint64_t channel,
   control_.ask_for_time();
 }
 
-void Recorder::span(Track track, const char* name, uint64_t began, const char* arguments) {
-  const uint64_t now = Timeline::now(), length = now - began;
-  char line[400];
-  // Not as floats, whose decimal mark follows the locale.
-  std::snprintf(line, sizeof line,
-                R"({"ph":"X","pid":%d,"tid":%d,"name":"%s","ts":%)" PRIu64 R"(.%03d,"dur":%)" PRIu64
-                R"(.%03d,"args":{%s}},%c)",
-                timeline_.rank(), tracks_ + track, name, began / 1000, int(began % 1000),
-                length / 1000, int(length % 1000), arguments, '\n');
-  timeline_.add(line);
+void Recorder::span(Track track, const char* name, uint64_t began, Arguments arguments) {
+  const uint64_t now = Timeline::now();
+  Line line;
+  line << R"({"ph":"X","pid":)" << timeline_.rank() << R"(,"tid":)" << tracks_ + track;
+  line << R"(,"name":")" << name << R"(","ts":)";
+  line.microseconds(began) << R"(,"dur":)";
+  line.microseconds(now - began) << R"(,"args":{)";
+  for (const auto& each : arguments) {
+    line << (&each == arguments.begin() ? "\"" : ",\"") << each.first << "\":" << each.second;
+  }
+  timeline_.add((line << "}},\n").view());
   if (now < next_upkeep_) return;
   next_upkeep_ = now + kUpkeepNanoseconds;
   control_.ask_for_time();
@@ -48,23 +71,20 @@ void Recorder::span(Track track, const char* name, uint64_t began, const char* a
 }
 
 void Recorder::step(uint64_t number, uint64_t began) {
-  char arguments[32];
-  std::snprintf(arguments, sizeof arguments, R"("step":%)" PRIu64, number);
-  span(kSteps, "step", began, arguments);
+  span(kSteps, "step", began, {{"step", number}});
   timeline_.flush();
 }
 
 void Recorder::collective(uint64_t number, const Call& call, uint64_t arrived, uint64_t began) {
-  char arguments[160];
-  std::snprintf(arguments, sizeof arguments,
-                R"("number":%)" PRIu64 R"(,"step":%)" PRIu64 R"(,"bucket":%d,"bytes":%)" PRIu64
-                R"(,"queued":%)" PRIu64,
-                number, call.step, call.bucket, call.count * size_of(call.dtype),
-                (began - arrived) / 1000);
-  span(kCollectives, call.name(), began, arguments);
+  span(kCollectives, call.name(), began,
+       {{"number", number},
+        {"step", call.step},
+        {"bucket", call.bucket},
+        {"bytes", call.count * size_of(call.dtype)},
+        {"queued", (began - arrived) / 1000}});
 }
 
-void Recorder::wait(uint64_t began) { span(kWaits, "wait", began, ""); }
+void Recorder::wait(uint64_t began) { span(kWaits, "wait", began, {}); }
 
 void Recorder::trouble(const char* kind, const std::string& words) {
   timeline_.add(text(R"({"ph":"i","s":"p","pid":)", timeline_.rank(), R"(,"tid":)", tracks_,

@@ -26,7 +26,9 @@ class Recorder {
  private:
   enum Track { kSteps, kCollectives, kWaits, kTracks };
 
-  void span(Track track, const char* name, uint64_t began, const char* arguments);
+  using Arguments = std::initializer_list<std::pair<const char*, int64_t>>;
+
+  void span(Track track, const char* name, uint64_t began, Arguments arguments);
 
   Control& control_;
   Timeline& timeline_;

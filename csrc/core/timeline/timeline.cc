@@ -25,9 +25,9 @@ bool write_all(const Fd& file, std::string_view bytes) {
 
 }  // namespace
 
-std::unique_ptr<Timeline> Timeline::from_environment(const Job& job, uint64_t run) {
+std::string Timeline::folder_from_environment() {
   const char* const folder = std::getenv(kTimelineVariable);
-  return folder && *folder ? std::make_unique<Timeline>(folder, job, run) : nullptr;
+  return folder ? folder : "";
 }
 
 Timeline::Timeline(const std::string& folder, const Job& job, uint64_t run, size_t part_bytes)

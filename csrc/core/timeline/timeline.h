@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -20,8 +19,9 @@ class Timeline {
   static constexpr int kVersion = 1;
   static constexpr size_t kPartBytes = 32 << 20;
 
-  // Null unless PADDLE_COLLECTIVE_TIMELINE names a folder. Throws if it cannot be written to.
-  static std::unique_ptr<Timeline> from_environment(const Job& job, uint64_t run);
+  // Empty unless PADDLE_COLLECTIVE_TIMELINE is set.
+  static std::string folder_from_environment();
+  // Throws if the folder cannot be written to.
   Timeline(const std::string& folder, const Job& job, uint64_t run, size_t part_bytes = kPartBytes);
   ~Timeline() { flush(); }
 
