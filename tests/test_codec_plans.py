@@ -32,6 +32,7 @@ def test_spellings_of_one_codec_give_one_plan_and_settings_give_others():
         return {plan_of(compression=each).fingerprint for each in codecs}
 
     assert len(fingerprints("topk", " TopK\n", TopK(), TopK("0.01", "100"))) == 1
+    assert len(fingerprints("fp16", "FP16")) == 1
     others = None, "fp16", "bf16", "topk", TopK(0.02), TopK(warmup_steps=3), PowerSGD(2), "powersgd"
     assert len(fingerprints(*others)) == len(others)
 
