@@ -103,7 +103,7 @@ def test_a_rank_with_more_batches_fails_soon_after_the_other_exits(tmp_path, bac
             f"{job.name(1)} exited while rank 0 waited for it in all_reduce of bucket 0, step 10"
         )
         assert_named_within(job, 5, [0], expected)
-        assert "`with join(plan):`" in job.log(0)
+        assert "`with join(plan):`. Rank 1: left after all_reduce of bucket 0, step 9" in job.log(0)
 
 
 def test_long_waits_are_reported_and_cost_little(tmp_path_factory):

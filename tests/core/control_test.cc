@@ -135,6 +135,15 @@ TEST(a_timeout_says_who_fell_behind_and_who_went_another_way) {
   leave_all(controls);
 }
 
+TEST(a_rank_that_waits_in_an_earlier_collective_is_blamed_only_if_no_other_is_missing) {
+  Progress waiting;
+  waiting.started = 4;
+  waiting.finished = 3;
+  CHECK(missing_from({{0, std::nullopt}, {1, waiting}}, 5) == std::vector{0});
+  CHECK(missing_from({{1, waiting}}, 5) == std::vector{1});
+  CHECK(missing_from({{1, waiting}}, 4).empty());
+}
+
 TEST(random_messages_from_a_peer_never_crash_a_rank) {
   std::mt19937_64 random(1);
   const Job job{0, {text("127.0.1.1:", first_port), text("127.0.1.2:", first_port)}, ""};

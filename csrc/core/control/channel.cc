@@ -191,7 +191,8 @@ std::string Channel::whom_we_wait_for(Seconds waited) {
   return text("rank ", own_rank(), " has waited ", waited.count(), " s for ", names, " in ",
               call_.label(), ".",
               !all_have_come ? " There is no connection yet: check that every rank was started, "
-                               "with the same endpoints and PADDLE_JOB_ID, and can be reached."
+                               "with the same endpoints (--ips, --start_port, --nproc_per_node) "
+                               "and PADDLE_JOB_ID, and can be reached."
               : is_alone     ? " No other rank answers, so this may be the one that is cut off."
                              : compare_ranks(survey, collective_, call_));
 }

@@ -59,8 +59,9 @@ void Control::close_channel(uint64_t channel) {
 
 void Control::close_locked(uint64_t channel) {
   Channel& state = channels_[channel];
-  if (std::exchange(state.open, false))
-    tell_members({Type::kClosed, channel, 0, bytes_of(state.own)});
+  if (!std::exchange(state.open, false)) return;
+  state.own.has_left = true;
+  tell_members({Type::kClosed, channel, 0, bytes_of(state.own)});
 }
 
 void Control::leave() {

@@ -12,7 +12,10 @@ constexpr size_t kMaxPlaces = 6, kMaxRanksInPlace = 8;
 std::string place_of(const std::optional<Progress>& progress, uint64_t collective,
                      const Call& call) {
   if (!progress) return "no answer, so stopped, cut off or not yet started";
-  const auto& [started, finished, last, waits_elsewhere, other] = *progress;
+  const auto& [started, finished, last, waits_elsewhere, other, has_left] = *progress;
+  if (has_left && started == finished && finished < collective) {
+    return started == 0 ? "left before its first collective" : "left after " + last.label();
+  }
   if (started >= collective) {
     if (finished >= collective) return "past this collective";
     const bool differs = started == collective && last.label() != call.label();
@@ -28,11 +31,12 @@ std::string place_of(const std::optional<Progress>& progress, uint64_t collectiv
 }  // namespace
 
 std::vector<int> missing_from(const Survey& survey, uint64_t collective) {
-  std::vector<int> ranks;
+  std::vector<int> absent, held_up;
   for (const auto& [rank, progress] : survey) {
-    if (!progress || progress->started < collective) ranks.push_back(rank);
+    if (progress && progress->started >= collective) continue;
+    (progress && progress->finished < progress->started ? held_up : absent).push_back(rank);
   }
-  return ranks;
+  return absent.empty() ? held_up : absent;
 }
 
 std::string compare_ranks(const Survey& survey, uint64_t collective, const Call& call) {

@@ -16,12 +16,14 @@ struct Progress {
   Call last;                           // that it has started
   uint64_t waits_elsewhere = 0;        // whether `other` is under way on another channel
   Call other;
+  uint64_t has_left = 0;
 };
 
 // By rank in the job. A rank that was asked and did not answer has none.
 using Survey = std::map<int, std::optional<Progress>>;
 
-// Those that have not started the collective, or do not say so.
+// Those that have not started the collective, or do not say so. One that is still in an earlier
+// collective probably waits too, and so counts only if there is no other.
 std::vector<int> missing_from(const Survey& survey, uint64_t collective);
 // Says where each rank is, beside this one in `call`. Empty if no other rank was asked.
 std::string compare_ranks(const Survey& survey, uint64_t collective, const Call& call);
