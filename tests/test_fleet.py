@@ -41,6 +41,10 @@ def test_backward_and_apply_optimize_transpile_as_minimize_does(job):
         assert through_fleet == direct
 
 
+def test_a_save_that_lacks_the_other_shards_says_so(job):
+    assert job.of["warnings_at_a_save"][0] == (False, True)
+
+
 def test_the_table_lists_every_field_of_the_strategy(job):
     fates = job.of["fates"][0]
     assert [name for name, fate in fates.items() if fate is None] == []

@@ -1,5 +1,8 @@
 """One rank's part in the tests of strategies and of fleet's helpers."""
 
+import logging
+from unittest import mock
+
 import numpy as np
 import paddle
 from paddle import distributed, incubate
@@ -127,6 +130,19 @@ def halves_of_minimize():
         optimizer.apply_optimize(training.loss, None, optimizer.backward(training.loss))
     direct = Training("plain", momentum).transpile(nrings=1)
     return outcome_of(training, optimizer.plan)[0], outcome_of(direct, direct.plan)[0]
+
+
+@scenarios.add
+def warnings_at_a_save():
+    def warns(**fields):
+        strategy = strategy_with(**fields)
+        training = Training("plain", lambda: fleet.distributed_optimizer(adam(), strategy)).start()
+        with mock.patch.object(logging.getLogger("paddle_collective"), "warning") as warning:
+            with paddle.static.scope_guard(training.scope):
+                fleet.save_persistables(paddle.static.Executor(), "saved", training.main)
+            return "cannot resume" in str(warning.call_args_list)
+
+    return warns(), warns(sharding=True)
 
 
 def fields_of(descriptor, group=""):

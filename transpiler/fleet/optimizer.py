@@ -8,7 +8,8 @@ from paddle.distributed import fleet
 
 from ..errors import TranspileError
 from ..plan import Plan
-from . import job
+from ..rewriters.sharded_optimizer import ShardedOptimizer
+from . import job, saving
 from .fields import check_fields
 from .rewriters import rewriter_for
 from .wrappers import wrapped
@@ -86,6 +87,8 @@ class DistributedOptimizer:
     def _transpile(self, startup: Any, main: Any, params_grads: Any) -> None:
         cluster = job.cluster()
         where = startup, main, cluster.rank, cluster.endpoints
+        if isinstance(self._rewriter, ShardedOptimizer) and cluster.size > 1:
+            saving.note_sharding(main)
         try:
             self._plan = self._rewriter.transpile(*where)
         except TranspileError:
