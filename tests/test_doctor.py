@@ -73,7 +73,7 @@ def test_two_healthy_hosts_pass_over_gloo_and_need_no_compiler_once_the_shim_is_
 def test_each_fault_is_named_with_its_remedy(tmp_path):
     (tmp_path / "file").touch()
     bad = {"CACHE": tmp_path / "file/cache", "TIMEOUT": "soon", "PROFILE": tmp_path / "file"}
-    bad |= {"CUDA_ARCHS": "hopper", "BACKEND": "nccl", "TIMOUT": 5}
+    bad |= {"CUDA_ARCHS": "hopper", "BACKEND": "nccl", "TIMOUT": 5, "TIMELINE": tmp_path / "file"}
     env = {f"PADDLE_COLLECTIVE_{name}": value for name, value in bad.items()}
     _, failed = doctor("--timeout", "0.3", **env, **NO_COMPILER, **ranks_on(1, 1)[0])
     assert list(failed) == ["compiler", "cache", "GPU", "settings", "peers"]
@@ -82,7 +82,8 @@ def test_each_fault_is_named_with_its_remedy(tmp_path):
     assert "paddlepaddle-gpu" in failed["GPU"]
     for words in ("'soon'", "'hopper'", "the profile", "nearest is PADDLE_COLLECTIVE_TIMEOUT"):
         assert words in failed["settings"]
-    assert re.search(r"rank 1 \(127.0.0.1:.*on every host", failed["peers"])
+    assert "Set PADDLE_COLLECTIVE_TIMELINE" in failed["settings"]
+    assert re.search(r"rank 1 \(127.0.0.1:.*raise --timeout.*on every host", failed["peers"])
 
 
 def test_two_builds_over_each_other_are_named_though_paddle_crashes(tmp_path):

@@ -84,7 +84,7 @@ def test_the_page_needs_nothing_else_and_a_name_stays_text(slowed):
 
 
 def test_the_merged_trace_is_json_with_every_ranks_steps(slowed):
-    report(slowed, "--steps", 10)
+    assert "Record more steps" in report(slowed, "--steps", 10).text
     events = json.loads((slowed / "merged.json").read_text())
     steps = [(each["pid"], each["args"]["step"]) for each in events if each["name"] == "step"]
     assert steps == [(rank, step) for rank in (0, 1) for step in range(91, 101)]
@@ -138,7 +138,8 @@ def test_what_is_no_timeline_is_refused_by_name(tmp_path):
     first, second = (shutil.copy(each, tmp_path) for each in sorted(STORED.iterdir()))
     assert "has no run 7" in refusal("--run", 7)
     (tmp_path / second).unlink()
-    assert "1 of the ranks have no file here" in report(tmp_path).text
+    assert re.search("1 of the ranks have no file.*change.Add the missing", report(tmp_path).text)
+    assert "is a file. Give -o the folder" in refusal("-o", first)
     (tmp_path / first).write_text(
         (tmp_path / first).read_text().replace('version":1', 'version":2')
     )

@@ -1,5 +1,6 @@
 import argparse
 import sys
+from importlib.metadata import version
 
 from ..ops import CommunicationError
 from ..ops.loader import BuildError
@@ -16,6 +17,7 @@ SUBCOMMANDS = {
 
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="paddle-collective")
+    parser.add_argument("--version", action="version", version=version("paddle-collective"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in SUBCOMMANDS.items():
         text = module.__doc__ or ""

@@ -36,6 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         newest = ", ".join(map(str, sorted(runs)[-5:]))
         raise ValueError(f"{arguments.folder} has no run {number}. Its newest are {newest}.")
     output = arguments.output or arguments.folder
+    if output.is_file():
+        raise ValueError(f"{output} is a file. Give -o the folder to write report.html into.")
     output.mkdir(parents=True, exist_ok=True)
     traces = _merge(runs[number], most_steps, output / "merged.json")
 

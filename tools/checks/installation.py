@@ -93,20 +93,25 @@ def without_compiler(subject: str, library: Library, wanted: str) -> Finding:
     return failure(subject, fault, f"{library.missing}.")
 
 
+def obstacle_to_writing(folder: Path) -> Path | None:
+    """What keeps this process from making the folder and files in it."""
+    nearest = next(filter(os.path.lexists, [folder, *folder.absolute().parents]))
+    return None if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) else nearest
+
+
 def check_cache(subject: str, library: Library) -> Finding:
     path = Path(library.path)
-    nearest = next(filter(os.path.lexists, path.parents))
-    is_writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+    obstacle = obstacle_to_writing(path.parent)
     if os.access(path, os.R_OK):
-        folder = "writable" if is_writable else "read-only"
+        folder = "read-only" if obstacle else "writable"
         return Finding(subject, f"{path} is built, in a {folder} folder")
     if os.path.exists(path):
         return failure(subject, f"{path} cannot be read", "Run `chmod a+r` on it.")
-    if is_writable:
+    if not obstacle:
         return Finding(subject, f"{path} is not built yet, and its folder is writable")
     return failure(
         subject,
-        f"{path} is not built, and {nearest} is not a folder that you can write to",
+        f"{path} is not built, and {obstacle} is not a folder that you can write to",
         "Set PADDLE_COLLECTIVE_CACHE to one that is, or to one that `paddle-collective build` "
         "has filled.",
     )

@@ -29,7 +29,8 @@ def check(timeout: float, has_paddle: bool) -> Finding:
     except (ValueError, BuildError) as error:
         return failure("peers", error)
     except CommunicationError as error:
-        return failure("peers", error, _NETWORK)
+        fault = str(error).replace("timeout= or PADDLE_COLLECTIVE_TIMEOUT", "--timeout")
+        return failure("peers", fault, _NETWORK)
     if wrong := [rank for rank, values in enumerate(came) if np.any(values != rank)]:
         fault = f"the data from rank {wrong[0]} arrived changed"
         return failure("peers", fault, "Test both hosts' memory, and the network between them.")

@@ -3,10 +3,12 @@
 import difflib
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from ...ops.cost_model import CostModel
 from ...ops.settings import choose_backend, choose_timeout
 from .finding import Finding, failure
+from .installation import obstacle_to_writing
 
 _PREFIX = "PADDLE_COLLECTIVE_"
 _KNOWN = [
@@ -26,6 +28,10 @@ def check_all(faults_of_builds: list[str]) -> list[Finding]:
             read()
         except ValueError as error:
             found.append(failure("settings", error))
+    timeline = os.environ.get(f"{_PREFIX}TIMELINE")
+    if timeline and (obstacle := obstacle_to_writing(Path(timeline))):
+        fault = f"{obstacle} is not a folder that you can write to"
+        found.append(failure("settings", fault, f"Set {_PREFIX}TIMELINE to one that is."))
     given = sorted(name for name in os.environ if name.startswith(_PREFIX))
     for name in given:
         if name not in _KNOWN:

@@ -6,6 +6,7 @@ from .breakdown import Breakdown
 
 # Less than this part of a step is not worth a change.
 _WORTH = 0.05
+_FEWEST_STEPS = 10
 
 
 def ms(microseconds: float) -> str:
@@ -33,6 +34,12 @@ def slowest(program: Breakdown) -> str | None:
 
 def changes(program: Breakdown) -> list[str]:
     """The one that would save the most comes first."""
+    if not program.has_every_rank:
+        return [
+            "Add the missing ranks' files. Without them, a late rank looks like a slow network."
+        ]
+    if program.steps < _FEWEST_STEPS:
+        return [f"Record more steps: fewer than {_FEWEST_STEPS} are too few to judge by."]
     found = sorted(_changes(program), reverse=True)
     worth = [text for saving, text in found if saving > _WORTH * program.mean.step]
     return worth or ["Nothing in the communication: the step's time goes into computing."]

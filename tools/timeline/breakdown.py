@@ -64,6 +64,7 @@ class Breakdown:
     straggler: Straggler | None
     typical_step: int
     typical: dict[int, Spans]
+    has_every_rank: bool
 
     @property
     def mean(self) -> Shares:
@@ -84,7 +85,7 @@ def break_down(traces: list[Trace]) -> list[Breakdown]:
                 last_arrivals[key] = max(last_arrivals[key], each.arrived)
     ranks = [_Rank(trace, last_arrivals) for trace in traces]
     names = dict.fromkeys(name for trace in traces for name in trace.channels)
-    found = filter(None, (_program(name, ranks) for name in names))
+    found = filter(None, (_program(name, ranks, traces[0].ranks) for name in names))
     return sorted(found, key=lambda each: -each.steps)
 
 
@@ -114,7 +115,7 @@ class _Rank:
         }
 
 
-def _program(channel: str, everyone: list[_Rank]) -> Breakdown | None:
+def _program(channel: str, everyone: list[_Rank], size: int) -> Breakdown | None:
     steps = {rank: own for rank in everyone if (own := rank.steps(channel))}
     numbers = sorted(set.intersection(*map(set, steps.values()))) if steps else []
     numbers = [number for number in numbers if number > _WARM_UP_STEPS] or numbers
@@ -136,6 +137,7 @@ def _program(channel: str, everyone: list[_Rank]) -> Breakdown | None:
         _straggler(times),
         numbers[typical],
         {rank.number: _spans(rank, channel, *own[typical, 1:]) for rank, own in times.items()},
+        has_every_rank=len(everyone) >= size,
     )
 
 
