@@ -27,6 +27,7 @@ def test_the_digits_train_on_one_rank_under_the_launcher(tmp_path):
     assert accuracy(log) >= 95
 
 
+@pytest.mark.exhaustive  # CI has the README's
 def test_two_launchers_train_as_two_hosts(tmp_path):
     # The launcher refuses 127.0.0.1 as one of several hosts.
     port = free_ports()

@@ -30,6 +30,7 @@ def assert_named_within(job, seconds, ranks, text):
         assert text in job.log(rank).partition("UnavailableError")[2]
 
 
+@pytest.mark.exhaustive  # CI has the fault suite's
 @pytest.mark.parametrize(
     ("hosts", "victim"),
     [((1, 1, 1), 0), ((1, 1, 1), 2), ((1, 2, 3), 0), ((1, 2, 3), 1), ((1, 1, 2, 2), 3)],
@@ -66,6 +67,7 @@ def test_a_killed_rank_is_named_although_its_forked_workers_live_on(tmp_path, ba
             os.kill(orphan, signal.SIGKILL)
 
 
+@pytest.mark.exhaustive  # CI has the fault suite's
 @BACKENDS
 def test_a_stopped_rank_is_named_at_the_timeout(tmp_path, backend):
     with Job(tmp_path, "faults.train_for_ever", (1, 1, 1), backend=backend, timeout=8) as job:
