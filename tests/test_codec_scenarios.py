@@ -8,7 +8,9 @@ from harness import job_marks, scenarios_of
 from ml_dtypes import bfloat16
 from training import assert_identical, bits
 
-PIR, OLD = (pytest.param(p, marks=job_marks(f"codec-scenarios-{p}", False)) for p in ("pir", "2.6"))
+PIR, OLD = (
+    pytest.param(p, marks=job_marks(f"codec-scenarios-{p}", p != "pir")) for p in ("pir", "2.6")
+)
 
 
 def on(*paddles):

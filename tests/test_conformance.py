@@ -28,9 +28,7 @@ def checked(tmp_path_factory):
 @pytest.mark.parametrize(
     ("hosts", "backend"),
     [
-        pytest.param(
-            hosts, backend, marks=job_marks(f"conformance-{len(hosts)}", hosts == (1,) * 7)
-        )
+        pytest.param(hosts, backend, marks=job_marks(f"conformance-{len(hosts)}", len(hosts) > 3))
         for hosts in ONE_HOST + SEVERAL_HOSTS
         for backend in backends(hosts)
     ],

@@ -36,14 +36,15 @@ def check(program, name, folder):
 
 
 @pytest.mark.parametrize("name", names_in(TESTS.glob("core/*_test.cc")))
-@pytest.mark.parametrize("sanitizers", [ADDRESS, "thread"])
+@pytest.mark.parametrize(
+    "sanitizers", [ADDRESS, pytest.param("thread", marks=pytest.mark.exhaustive)]
+)
 def test_core(sanitizers, name, tmp_path):
     check(built("core_tests", sanitizers), name, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CUDA)
-@pytest.mark.parametrize(
-    "sanitizers", [ADDRESS, pytest.param("thread", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("sanitizers", [ADDRESS, "thread"])
 def test_cuda_on_the_simulator(sanitizers, name, tmp_path):
     check(built("cuda_tests", sanitizers), name, tmp_path)

@@ -11,6 +11,7 @@ def accuracy(log):
     return float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1])
 
 
+@pytest.mark.exhaustive
 def test_the_language_model_learns_under_the_launcher(tmp_path):
     logs = fleetrun(
         2, tmp_path, ROOT / "examples/language_model.py", ROOT / "LICENSE", "--steps", 100
@@ -43,6 +44,7 @@ def test_two_launchers_train_as_two_hosts(tmp_path):
     assert accuracy(log) >= 95
 
 
+@pytest.mark.exhaustive
 def test_the_digits_train_under_local_sgd(tmp_path):
     logs = fleetrun(2, tmp_path, ROOT / "examples/digits_local_sgd.py", "--epochs", 15)
     assert "k_steps=8" in logs[0]

@@ -158,6 +158,11 @@ def test_nvcc_builds_and_links_everything_for_sm_80_and_sm_90(monkeypatch):
     assert set(re.findall(rb"-arch (sm_\d+)", library.read_bytes())) == {b"sm_80", b"sm_90"}
     with pytest.raises(BuildError, match="Install paddlepaddle-gpu"):
         gpu.load_gpu_ops()
+
+
+@needs_nvcc
+@pytest.mark.exhaustive
+def test_nvcc_builds_the_programs_for_a_machine_with_a_gpu():
     core = gpu.SOURCES.with_name("libpaddle_collective_core.so")
     command = ["make", "gpu-programs", "CUDA_TARGETS=-arch=sm_90", f"CORE={core}"]
     subprocess.run(command, cwd=ROOT, check=True)

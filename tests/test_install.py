@@ -54,9 +54,8 @@ def environment_with(source, folder):
     return python
 
 
-@pytest.mark.parametrize(
-    ("kind", "ranks"), [("wheel", 4), pytest.param("git", 2, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "ranks"), [("wheel", 4), ("git", 2)])
 def test_an_install_trains_the_digits_and_compiles_the_shim_once(sources, tmp_path, kind, ranks):
     python = environment_with(sources[kind], tmp_path / "an environment")
     cold = {"PADDLE_COLLECTIVE_CACHE": str(tmp_path / "cache")}

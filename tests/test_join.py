@@ -16,7 +16,7 @@ from paddle_collective.transpiler import (
     static,
 )
 
-JOBS = [("pir", (1, 1, 1), False), ("2.6", (1, 1, 2), False), ("pir", (1, 2, 3), True)]
+JOBS = [("pir", (1, 1, 1), False), ("2.6", (1, 1, 2), True), ("pir", (1, 2, 3), True)]
 
 
 @pytest.fixture(

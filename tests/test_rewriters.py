@@ -9,7 +9,7 @@ from harness import EVERY_IR, job_marks, run
 from training import STEPS, assert_identical, error
 from workers.rewriters import runs
 
-RANKS_IN_CI = {"pir": 3, "legacy": 1, "2.6": 2}
+RANKS_IN_CI = {"pir": 2, "legacy": 1, "2.6": 2}
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from training import assert_identical, error
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(p, marks=job_marks(f"shard-scenarios-{p}", False)) for p in ("pir", "2.6")
+        pytest.param(p, marks=job_marks(f"shard-scenarios-{p}", p != "pir")) for p in ("pir", "2.6")
     ],
 )
 def job(request, tmp_path_factory):

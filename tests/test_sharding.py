@@ -10,8 +10,9 @@ from workers.sharding import cases
 JOBS = {
     ("pir", (1, 1)): (True, False),
     ("pir", (1, 2, 1, 1)): (False, False),
-    ("2.6", (1, 1)): (True, False),
-    ("pir", (1,)): (False, False),
+    ("2.6", (1, 1)): (False, False),
+    ("2.6", (1, 1, 1)): (True, True),
+    ("pir", (1,)): (False, True),
     ("pir", (1, 1, 1)): (False, True),
     ("pir", (1, 2, 3)): (True, True),
     ("pir", (1, 1, 1, 1)): (False, True),
