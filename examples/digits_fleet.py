@@ -33,7 +33,7 @@ evaluation = paddle.static.Program()
 with paddle.static.program_guard(evaluation, paddle.static.Program()):
     logits = digits_model.build_logits()
 
-exe = paddle.static.Executor(paddle.CPUPlace())
+exe = paddle.static.Executor()
 exe.run(paddle.static.default_startup_program())
 for epoch in range(args.epochs):
     for feeds in digits_model.shares(epoch, 32, ranks):

@@ -23,7 +23,7 @@ plan = LocalSGD(k_steps=args.k_steps, begin_step=20).transpile()
 if plan.rank == 0:
     print(plan.explain(), flush=True)
 
-exe = paddle.static.Executor(paddle.CPUPlace())
+exe = paddle.static.Executor()
 exe.run(paddle.static.default_startup_program())
 progress = trange(args.epochs, unit="epoch", disable=plan.rank != 0)
 for epoch in progress:

@@ -50,6 +50,6 @@ def print_accuracy(scope: Any = None) -> None:
     program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()):
         logits = build_logits()
-    exe = paddle.static.Executor(paddle.CPUPlace())
+    exe = paddle.static.Executor()
     [scores] = exe.run(program, feed={"x": TEST_X}, fetch_list=[logits], scope=scope)
     print(f"held-out accuracy: {np.mean(scores.argmax(axis=1) == TEST_Y):.1%}")

@@ -101,7 +101,7 @@ def main() -> None:
         test_loss = build_loss()
     if plan.rank == 0:
         print(plan.explain(), flush=True)
-    exe = paddle.static.Executor(paddle.CPUPlace())
+    exe = paddle.static.Executor()
     exe.run(paddle.static.default_startup_program())
 
     done = 0

@@ -137,12 +137,6 @@ def test_a_port_in_use_is_named(tmp_path):
         assert f"{job.name(0)} cannot listen on its endpoint" in job.log(0)
 
 
-def test_training_a_copy_made_before_transpile_warns_at_exit(tmp_path):
-    with Job(tmp_path, "faults.train_a_copy", (1, 1)) as job:
-        job.results()
-        assert "the transpiled program never ran a step" in job.log(0)
-
-
 def test_a_job_that_trains_exits_without_a_word(tmp_path):
     with Job(tmp_path, "faults.train", (1, 1, 2)) as job:
         job.results()
@@ -165,12 +159,6 @@ def test_a_rank_started_by_multiprocessing_is_not_taken_for_dead_when_it_ends(tm
     with Job(tmp_path, "faults.train_in_a_forked_child", (1, 1)) as job:
         assert job.results() == [0, 0]
         assert "died" not in job.log(1)
-
-
-def test_an_optimizer_added_after_transpile_warns_at_exit(tmp_path):
-    with Job(tmp_path, "faults.forget_an_optimizer", (1, 1)) as job:
-        job.results()
-        assert "`late_learning_rate_0` is in no transpiled program" in job.log(0)
 
 
 def test_a_silent_server_that_had_the_port_before_does_not_stall_start_up(tmp_path):

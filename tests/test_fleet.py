@@ -137,11 +137,14 @@ def test_the_result_is_the_optimizer_with_a_plan(log):
     assert not hasattr(optimizer, "get_loss_scaling")
 
 
-def test_a_second_optimizer_on_one_program_is_refused_before_it_adds_an_op():
-    training = Training("plain", lambda: distributed_optimizer(momentum()))
+@pytest.mark.parametrize(("first", "second"), [({}, {"localsgd": True}), (MERGE, MERGE)])
+def test_a_second_optimizer_that_cannot_join_the_first_is_refused_before_it_adds_an_op(
+    first, second
+):
+    training = Training("plain", lambda: distributed_optimizer(momentum(), strategy_with(**first)))
     before = training.text()
     with training.building(), pytest.raises(TranspileError, match="a program of its own"):
-        distributed_optimizer(adam()).minimize(training.loss)
+        distributed_optimizer(adam(), strategy_with(**second)).minimize(training.loss)
     assert training.text() == before
 
 

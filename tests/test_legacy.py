@@ -107,11 +107,6 @@ def test_a_compiled_program_trains(job):
 
 
 @ON_BOTH
-def test_training_a_compiled_copy_made_before_transpile_warns_at_exit(job):
-    assert "the transpiled program never ran a step" in job.log(0)
-
-
-@ON_BOTH
 def test_nothing_of_ours_is_saved(job):
     ops, files = job.of["saves_for_inference"][0]
     assert "relu" in ops

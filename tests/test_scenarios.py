@@ -63,6 +63,18 @@ def test_one_changed_value_is_found_within_100_steps(job):
         assert f"before step 200, `{scenarios.WEIGHT}` differs" in message
 
 
+def test_a_changed_tensor_or_rate_raises_at_the_next_update_and_a_broadcast_mends_it(job):
+    for rank in job.of["one_tensor_changes_late"]:
+        for name, step in (scenarios.WEIGHT, 10), ("learning_rate_0", 10), ("linear_0.w_0", 10):
+            message, is_unchanged, (mended, undisturbed) = rank[name]
+            assert f"before step {step}, `{name}` differs between rank 0 and rank 1" in message
+            assert is_unchanged
+            assert bits(mended) == bits(undisturbed)
+        assert "before step 20, `linear_0.b_0` differs" in rank["linear_0.b_0"][0]
+        assert rank["linear_0.b_0"][1]
+        assert f"before step 11, `{scenarios.WEIGHT}`" in rank[f"{scenarios.WEIGHT}_velocity_0"][0]
+
+
 def test_a_scheduler_stepped_on_one_rank_raises_on_all(job):
     for message in job.of["one_rank_steps_its_scheduler"]:
         assert "`learning_rate_0` differs" in message

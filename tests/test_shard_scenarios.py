@@ -105,3 +105,16 @@ def test_a_small_disk_is_refused_and_one_without_direct_io_is_used(tmp_path):
     small, indirect = np.load(tmp_path / "result.0", allow_pickle=True)
     assert f"no room for a swap file of 17 MiB in {tmp_path}/a: only 4 MiB are free" in small
     assert indirect is None and f"{tmp_path}/b refuses direct I/O" in done.stderr
+
+
+def test_two_values_set_on_one_rank_are_never_blended_in(job):
+    for message in job.of["one_rank_sets_two_values"]:
+        assert "before step 10, `linear_1.w_0` differs between rank 0 and rank 1" in message
+
+
+def test_ranks_that_clip_differently_have_different_plans(job):
+    for messages in job.of["ranks_clip_differently"]:
+        for message in messages:
+            assert "the ranks' plans differ" in message
+            assert "=100" in message
+            assert "=0.01" in message

@@ -66,7 +66,7 @@ def test_explain_shows_the_buckets_and_what_stays_local():
     text = Training("batch_norm").transpile(ON_PAPER, bucket_bytes=260).plan.explain()
     assert "average 8 gradients" in text
     assert "linear_0.b_0, linear_0.w_0\n" in text
-    assert "stays local  batch_norm2d_0.w_1, batch_norm2d_0.w_2 (BatchNorm statistics)" in text
+    assert "stays local  batch_norm2d_0.w_1, batch_norm2d_0.w_2 (running statistics)" in text
 
 
 @pytest.mark.parametrize(("limit", "first"), [(340, 2), (341, 3)])

@@ -14,6 +14,7 @@ from .rewriters.threads import MultiThread, SingleProcessMultiThread
 from .runtime.between_steps import broadcast_parameters, synchronize
 from .runtime.checkpoint import load_checkpoint, save_checkpoint
 from .runtime.join import join
+from .runtime.plans import plan_of
 from .runtime.replicas import Replicas
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "join",
     "load_checkpoint",
     "patch_fleet",
+    "plan_of",
     "save_checkpoint",
     "static",
     "synchronize",

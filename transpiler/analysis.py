@@ -1,13 +1,14 @@
 """What a training program consists of: its gradients, and the role of each lasting variable."""
 
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import TranspileError
 from .gradients import NO_OPTIMIZER, Gradient, find_gradients, float_type, named_parameters
 from .ir.graph import Graph, Kind, Var
+from .ir.writer import OpType
 
 
 class Role(enum.Enum):
@@ -19,7 +20,7 @@ class Role(enum.Enum):
     SHARDED = "sharded"
     # Local.
     INNER = "the inner optimizer's state"
-    STATISTICS = "BatchNorm statistics"
+    STATISTICS = "running statistics"
     COUNTER = "counts this rank's data"
     DISTRIBUTED = "is_distributed"
 
@@ -53,7 +54,9 @@ def analyse(graph: Graph, params_grads: Any = None) -> TrainingGraph:
     return TrainingGraph(graph, gradients, _roles(graph, trained, local - influencing(trained), ()))
 
 
-def analyse_local_updates(graph: Graph, params_grads: Any = None) -> TrainingGraph:
+def analyse_local_updates(
+    graph: Graph, params_grads: Any = None, shares_statistics: bool = False
+) -> TrainingGraph:
     """For replicas that update alone, and share their parameters. No gradient has to be found."""
     trained = {var for var in graph.variables.values() if var.trainable and var.writers}
     for op in (each for outer in graph.ops for each in outer.walk()):
@@ -67,11 +70,54 @@ def analyse_local_updates(graph: Graph, params_grads: Any = None) -> TrainingGra
         [var for var in trained if not var.distributed and float_type(graph, var).elements],
         "parameter",
     )
+    if shares_statistics:
+        trained |= _statistics(graph)
     local = _holding_local_data(graph, trained, ())
     sources = influencing(trained)
     # What the model itself reads, other than its parameters, no meeting would bring together.
     model = influencing((var for op in graph.ops if op.backward for var in op.inputs), trained)
     return TrainingGraph(graph, [], _roles(graph, trained, local - sources, local - model))
+
+
+def roles_of_gained(
+    graph: Graph, known: Mapping[str, Role], meeting: Collection[str]
+) -> dict[Var, Role]:
+    """For the lasting variables of a rewritten program that its plan does not know."""
+    variables = graph.variables
+    gained = {var for name, var in variables.items() if var.persists and name not in known}
+    if not gained:
+        return {}
+    own = {variables[n] for n in variables.keys() & known if known[n].is_local or n in meeting}
+    equal = {variables[name] for name in variables.keys() & known} - own
+    equal.update(var for op in graph.ops if op.type == OpType.ALL_REDUCE_WAIT for var in op.inputs)
+    # What an op writes late in one step, an earlier op may read in the next.
+    while not own >= (local := _holding_local_data(graph, own, equal)):
+        own |= local
+    # A parameter that a late optimizer trains on local data must not pass for a counter.
+    updated = {parameter for op in graph.ops for each in op.walk() for parameter, _ in each.updates}
+    roles = _roles(graph, (), own - updated, ())
+    return {var: role for var, role in roles.items() if var in gained}
+
+
+def trained_alone(graph: Graph, shared: Collection[str]) -> str | None:
+    """A parameter that an untranspiled program trains: by an optimizer, or a `shared` one by hand.
+
+    Setting weights, from a feed or from a moving average, is no training.
+    """
+    for op in (each for outer in graph.ops for each in outer.walk()):
+        for parameter, _ in op.updates:
+            if not parameter.distributed:
+                return parameter.name
+    parameters = {var for name, var in graph.variables.items() if name in shared}
+    from_feeds = {var for var in graph.variables.values() if var.kind is Kind.FEED}
+    from_parameters, learned = set(parameters), set[Var]()
+    for op in graph.ops:
+        sources = op.inputs[:1] if op.type in ("assign", "assign_out") else op.inputs
+        reads = [not each.isdisjoint(sources) for each in (from_feeds, from_parameters, learned)]
+        reads[2] |= op.backward or (reads[0] and reads[1])
+        for each, is_read in zip((from_feeds, from_parameters, learned), reads, strict=True):
+            each.update(op.outputs if is_read else ())
+    return min((var.name for var in (learned & parameters) - _statistics(graph)), default=None)
 
 
 def influencing(variables: Iterable[Var], but_not_through: Collection[Var] = ()) -> set[Var]:

@@ -49,6 +49,10 @@ class Decisions:
     packing: Packing | None = None
     sharding: Sharding | None = None
     on_gpu: bool = False  # our ops, under the nccl backend
+    settings: tuple[str, ...] = ()  # of the ops that each replica runs alone before it updates
+    # The variables that came after transpile(), and those of them that some ranks lack.
+    gained: frozenset[str] = frozenset()
+    unshared: frozenset[str] = frozenset()
 
     @property
     def threads(self) -> int:
@@ -116,7 +120,8 @@ class Decisions:
     def entries(self) -> list[str]:
         """One line for each thing that ranks must agree on, causes before their effects."""
         # A wrong layer shows in the optimizer's state too, but is best named by its parameter.
-        variables = sorted(self.variables, key=lambda each: each.role is not Role.TRAINED)
+        planned = (each for each in self.variables if each.name not in self.gained)
+        variables = sorted(planned, key=lambda each: each.role is not Role.TRAINED)
         own_update = self.packing or self.sharding
         rules = own_update.rules if own_update else {}
         scattered = self.sharding.scattered if self.sharding else ()
@@ -126,6 +131,7 @@ class Decisions:
             *(f"{each.name} {each.type} ({each.role.value})" for each in variables),
             *(f"{option}={value}" for option, value in self.options.items()),
             *(f"{name} updated by {rule}" for name, rule in rules.items()),
+            *self.settings,
             *(f"{name} by rows" for name in self.sparse),
             *(
                 f"{name} in bucket {number}"

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .analysis import TrainingGraph
+from .analysis import Role, TrainingGraph
 from .buckets import Bucket
 from .decisions import Decisions
 from .gating import repeated_ops, update_ops
 from .gradients import row_producers
 from .ir.graph import Op, Var
 from .lowering import Lowering, Schedule
+from .rollback import roll_back_until_due
 from .shard_reader import ShardedUpdate
 from .updates import BucketUpdate
 
@@ -42,6 +43,18 @@ class Editor:
                 self._after_begin.update(var for var in op.outputs if var.writers[0] is op)
         yield
         self._at(len(self._ops)).end_step(watched)
+        if self._decisions.accumulate_steps > 1:
+            roll_back_until_due(self._lowering, self._ops[0], self._written_early())
+
+    def _written_early(self) -> list[Var]:
+        """The state that changes before the last gradient is ready, and so in every run."""
+        end, types = self._training.gradients[-1].ready, self._decisions.types
+        return [
+            var
+            for var in self._variables(self._decisions.filled(Role.STATE))
+            # An RNN keeps its dropout's generator as bytes, which have no value at first.
+            if var.writers[0].index < end and types[var.name].dtype != "uint8"
+        ]
 
     @contextmanager
     def around_static_collectives(self) -> Iterator[None]:
@@ -108,7 +121,11 @@ class Editor:
 
     def _where_ready(self, buckets: list[Bucket]) -> Iterator[tuple[int, Bucket, Lowering]]:
         for number, bucket in enumerate(buckets):
-            yield number, bucket, self._at(bucket.ready)
+            lowering = self._at(bucket.ready)
+            # A start does not declare that it writes, and so would not wait for earlier readers.
+            if read := [each.var for each in bucket.gradients if each.is_read_early]:
+                lowering.claim(read)
+            yield number, bucket, lowering
             if bucket is not buckets[-1]:
                 self._hold_back(bucket.ready, buckets[number + 1].ready)
 
@@ -151,7 +168,7 @@ class Editor:
 
     def _only_when_due(self, ops: list[Op]) -> None:
         """This moves the ops, so nothing can be placed among them afterwards."""
-        with self._writer.branch(self._at(ops[-1].index + 1).update_is_due()):
+        with self._writer.branch(self._at(ops[-1].index + 1).update_is_due(by_optimizer=True)):
             self._writer.move(ops)
 
     def update_in_turns(self, buckets: list[Bucket]) -> None:

@@ -77,8 +77,10 @@ def repeated_ops(training: TrainingGraph) -> list[Op]:
 def _refuse_early_use(training: TrainingGraph, replicated: set[Var]) -> None:
     """Amid the backward pass, a gradient is sometimes one run's own and sometimes the mean."""
     parameter_of = {gradient.var: gradient.parameter for gradient in training.gradients}
-    derived = set(parameter_of)
+    ready = {gradient.var: gradient.ready for gradient in training.gradients}
+    derived: set[Var] = set()
     for op in training.graph.ops[: training.gradients[-1].ready]:
+        derived.update(var for var in op.inputs if ready.get(var, op.index + 1) <= op.index)
         if derived.isdisjoint(op.inputs):
             continue
         derived.update(op.outputs)

@@ -44,6 +44,11 @@ class Gradient:
     ready: int  # the index of the first op that can see it
     needed: int  # the index of the first op that does
 
+    @property
+    def is_read_early(self) -> bool:
+        """Whether the backward pass uses this rank's own, as for a parameter made from another."""
+        return any(op.index < self.ready and op not in self.var.writers for op in self.var.readers)
+
 
 @dataclass(frozen=True)
 class _Way:
@@ -57,14 +62,16 @@ class _Way:
 def find_gradients(graph: Graph, params_grads: Any = None) -> list[Gradient]:
     """The gradients to average, in the order in which they become ready."""
     backward = {op for op in graph.ops if op.backward}
-    inner = _inside_backward_pass(graph, backward)
+    inner = _leading_to(graph, backward)
     if params_grads is None:
         pairs = _follow(graph, backward, inner)
     else:
         pairs = _look_up(graph, params_grads, inner)
     # A value that is given to two parameters is averaged once.
     unique = {var: parameter for parameter, var in pairs}
-    gradients = [_describe(graph, parameter, var) for var, parameter in unique.items()]
+    # Under weight_norm, one parameter's gradient is made from another's.
+    inner |= _leading_to(graph, {var.writers[0] for var in unique if var.writers})
+    gradients = [_describe(graph, parameter, var, inner) for var, parameter in unique.items()]
     return sorted(gradients, key=lambda gradient: gradient.ready)
 
 
@@ -89,16 +96,17 @@ def row_producers(gradient: Gradient) -> list[Op]:
     return sorted(set(found), key=lambda op: op.index)
 
 
-def _inside_backward_pass(graph: Graph, backward: set[Op]) -> set[Var]:
-    """Temporaries that a gradient op goes on to use. They must stay this rank's own."""
-    inner: set[Var] = set()
+def _leading_to(graph: Graph, ends: set[Op]) -> set[Op]:
+    """Those ops, and all whose temporaries they go on to use. These need this rank's own values."""
+    found, used = set(), set[Var]()
     for op in reversed(graph.ops):
-        if op in backward or not inner.isdisjoint(op.outputs):
-            inner.update(var for var in op.inputs if not var.persists)
-    return inner
+        if op in ends or not used.isdisjoint(op.outputs):
+            found.add(op)
+            used.update(var for var in op.inputs if not var.persists)
+    return found
 
 
-def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var, Var]]:
+def _follow(graph: Graph, backward: set[Op], inner: set[Op]) -> list[tuple[Var, Var]]:
     ways: dict[Var, _Way] = {}
     summaries: set[Var] = set()
     found = []
@@ -117,13 +125,15 @@ def _follow(graph: Graph, backward: set[Op], inner: set[Var]) -> list[tuple[Var,
             _pass_on(op, ways, summaries)
     if not found:
         raise TranspileError(NO_OPTIMIZER)
-    own = inner.union(*(places for parameter, places, _ in found if parameter.distributed))
+    own = set[Var]().union(*(places for parameter, places, _ in found if parameter.distributed))
     uses = Counter(var for _, places, _ in found for var in places)
     return [
         # Where two parameters get copies of one value, each has its own copy averaged.
         (
             parameter,
-            _choose(graph, parameter, [v for v in places if uses[v] == 1] or places, own, end),
+            _choose(
+                graph, parameter, [v for v in places if uses[v] == 1] or places, own, inner, end
+            ),
         )
         for parameter, places, end in found
         if not parameter.distributed
@@ -149,9 +159,16 @@ def _pass_on(op: Op, ways: dict[Var, _Way], summaries: set[Var]) -> None:
 
 
 def _choose(
-    graph: Graph, parameter: Var, places: Iterable[Var], own: set[Var], backward_end: int
+    graph: Graph,
+    parameter: Var,
+    places: Iterable[Var],
+    own: set[Var],
+    inner: set[Op],
+    backward_end: int,
 ) -> Var:
-    fitting = [var for var in places if var not in own and _fits(graph, parameter, var)]
+    possible = [var for var in places if var not in own and _fits(graph, parameter, var)]
+    fitting = [var for var in possible if inner.isdisjoint(var.readers)]
+    fitting = fitting or [var for var in possible if _can_be_averaged_late(var, inner)]
     if not fitting:
         raise TranspileError(
             f"cannot tell which value is the gradient of `{parameter.name}`. {_WAY_OUT}"
@@ -160,6 +177,19 @@ def _choose(
     # after it may be the user's, and the gradient that the user holds must be the mean.
     amid = [var for var in fitting if var.writers[0].index <= backward_end]
     return amid[-1] if amid else fitting[0]
+
+
+def _can_be_averaged_late(var: Var, inner: set[Op]) -> bool:
+    """Whether those ops only carry it further back, and are done with it before any other reads."""
+    early = [op for op in var.readers if op in inner]
+    return early == var.readers[: len(early)] and all(
+        op.backward
+        or (
+            op.type in _LINEAR
+            and all(_can_be_averaged_late(each, inner) for each in op.outputs if each is not var)
+        )
+        for op in early
+    )
 
 
 def _fits(graph: Graph, parameter: Var, var: Var) -> bool:
@@ -206,12 +236,12 @@ def _pairs(graph: Graph, params_grads: Any) -> list[tuple[Var, Var]]:
     return pairs
 
 
-def _look_up(graph: Graph, params_grads: Any, inner: set[Var]) -> list[tuple[Var, Var]]:
+def _look_up(graph: Graph, params_grads: Any, inner: set[Op]) -> list[tuple[Var, Var]]:
     pairs = _pairs(graph, params_grads)
-    own = inner.union(var for parameter, var in pairs if parameter.distributed)
+    own = {var for parameter, var in pairs if parameter.distributed}
     pairs = [(parameter, var) for parameter, var in pairs if not parameter.distributed]
     for parameter, var in pairs:
-        if var in own:
+        if var in own or not _can_be_averaged_late(var, inner):
             raise TranspileError(
                 f"the gradient of `{parameter.name}` is also needed as it is on this rank. "
                 "Give the optimizer, and params_grads, a copy of it: paddle.assign(gradient)."
@@ -229,7 +259,7 @@ def float_type(graph: Graph, parameter: Var) -> TensorType:
     return type_
 
 
-def _describe(graph: Graph, parameter: Var, var: Var) -> Gradient:
+def _describe(graph: Graph, parameter: Var, var: Var, inner: set[Op]) -> Gradient:
     if any(op.is_static_collective for op in var.readers):
         raise TranspileError(
             f"a static collective reads the gradient of `{parameter.name}`, which after "
@@ -237,7 +267,8 @@ def _describe(graph: Graph, parameter: Var, var: Var) -> Gradient:
         )
     # Later writers, if any, work in place on the mean.
     makers = [op for op in var.writers if op.backward] or var.writers[:1]
-    ready = makers[-1].index + 1 if makers else 0
+    early = inner.intersection(var.readers) if _can_be_averaged_late(var, inner) else ()
+    ready = max((op.index + 1 for op in (*makers, *early)), default=0)
     users = (op.index for op in (*var.readers, *var.writers) if op.index >= ready)
     needed = min(users, default=len(graph.ops))
     return Gradient(parameter, var, float_type(graph, parameter), ready, needed)

@@ -1,7 +1,7 @@
 """What `transpile()` returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..ops.cluster import Cluster
 from .analysis import Role
@@ -11,7 +11,7 @@ from .ir import Program
 _MAX_NAMES_SHOWN = 4
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class Plan:
     """What `transpile()` did, with this rank's programs."""
 
@@ -22,6 +22,8 @@ class Plan:
     _cluster: Cluster
     _key: str | None  # names it within this process; None if the programs were left as they were
     _timeout: float
+    _is_for_cpu: bool = True
+    _scopes: set[int] = field(default_factory=set)  # the addresses of those that it has started in
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ from .ir import Adapter, adapter_for
 from .ir.graph import TensorType
 from .ir.writer import COUNTER, STATIC_HANDLE, OpType, Writer
 from .lowering.lowering import handle_name, require_static_support
-from .runtime.at_exit import plans
+from .runtime.plans import live_plans
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
 
@@ -109,7 +109,7 @@ def _result_shape(type_: OpType, shape: tuple[int, ...], ranks: int) -> tuple[in
 def _handles_of_plans(writer: Writer) -> list[str]:
     """Of those that have been applied to the program. Their ops must come before the new one."""
     names = []
-    for plan in plans:
+    for plan in live_plans():
         if plan._key is None:
             continue
         if writer.uses(handle_name(plan._key)) or writer.program is plan.main_program:

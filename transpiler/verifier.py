@@ -40,19 +40,24 @@ _WAY_OUT_AFTER_WARM_UP = (
 )
 
 
-def verify(graph: Graph, declared_local: Collection[str], meeting: Collection[str] = ()) -> None:
+def verify(
+    graph: Graph,
+    declared_local: Collection[str],
+    meeting: Collection[str] = (),
+    way_out: str = _WAY_OUT,
+) -> None:
     """The parameters in `meeting` are local too, but a step that meets must leave them equal."""
-    phases: list[tuple[set[OpType], str]] = [(set(), _WAY_OUT)]
+    phases: list[tuple[set[OpType], str]] = [(set(), way_out)]
     own = (op for op in graph.ops if op.type in (OpType.UPDATE_START, OpType.UPDATE_WAIT))
     if not all(graph.describe(op)[1]["raw"] for op in own):
         # Each pair of ops rests while the other works: during a codec's warm-up, and after it.
         phases = [
-            ({OpType.UPDATE_START, OpType.UPDATE_WAIT, OpType.SHARE_OVERFLOW}, _WAY_OUT),
+            ({OpType.UPDATE_START, OpType.UPDATE_WAIT, OpType.SHARE_OVERFLOW}, way_out),
             ({OpType.ALL_REDUCE_START, OpType.ALL_REDUCE_WAIT}, _WAY_OUT_AFTER_WARM_UP),
         ]
-    for resting, way_out in phases:
+    for resting, advice in phases:
         working = (op for op in graph.ops if op.type not in resting)
-        _Verifier(graph, declared_local, meeting, way_out).run(working)
+        _Verifier(graph, declared_local, meeting, advice).run(working)
 
 
 class _Verifier:
@@ -107,7 +112,8 @@ class _Verifier:
         for var in parameters:
             if var in self._origin:
                 raise TranspileError(
-                    f"the replicas would drift apart: no meeting averages `{var.name}`."
+                    f"the replicas would drift apart: no meeting averages `{var.name}`. "
+                    + self._way_out
                 )
 
     def _is_schedule(self, var: Var) -> bool:

@@ -3,6 +3,7 @@
 #include "cuda/codecs/power_sgd.cu"
 #include "cuda/codecs/top_k.cu"
 #include "cuda/kernels/blocks.cu"
+#include "cuda/kernels/checksum.cu"
 #include "cuda/kernels/descent.cu"
 #include "cuda/kernels/factors.cu"
 #include "cuda/kernels/largest.cu"

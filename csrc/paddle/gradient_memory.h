@@ -66,6 +66,7 @@ class GradientMemory {
       if (same_executor && memory.use_count() == 1 && !*variable) *variable = memory;
     }
     kept_.clear();
+    drop_copies();  // of a step that was taken back
   }
 
  private:

@@ -112,16 +112,22 @@ void take_turn(Tensor& handle, Tensors& gradients, int turn) {
 }
 
 // Reads the parameters, so that it runs only if all their updates have.
-void end_step(Tensor& handle, const Tensors& /*watched*/) {
-  with_replica(handle, [](auto& replica) { replica.end_step(); });
+void end_step(Tensor& handle, const Tensors& watched) {
+  with_replica(handle, [&](auto& replica) {
+    if (replica.drift().follows_updates() && replica.update_is_due()) {
+      replica.drift().note_update(tensors_for(replica, watched));
+    }
+    replica.end_step();
+  });
 }
 
 // Holds back the readers of a tensor until our earlier ops have run.
 void fence(Tensor& /*handle*/, Tensor& /*held*/) {}
 
-Tensors update_is_due(const Tensor& handle) {
-  const auto due = std::make_shared<bool>(
-      with_replica(handle, [](auto& replica) { return replica.runs_optimizer(); }));
+Tensors update_is_due(const Tensor& handle, bool by_optimizer) {
+  const auto due = std::make_shared<bool>(with_replica(handle, [&](auto& replica) {
+    return by_optimizer ? replica.runs_optimizer() : replica.update_is_due();
+  }));
   return {pdc::tensor_over(due.get(), {1}, phi::DataType::BOOL, due)};
 }
 
@@ -224,6 +230,7 @@ PD_BUILD_OP(pdc_fence)
 PD_BUILD_OP(pdc_update_is_due)
     .Inputs({"Handle"})
     .Outputs({"Due"})
+    .Attrs({"by_optimizer: bool"})
     .SetKernelFn(PD_KERNEL(update_is_due))
     .SetInferShapeFn(pdc::one_value)
     .SetInferDtypeFn(pdc::of_type<phi::DataType::BOOL>);

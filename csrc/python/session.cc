@@ -75,7 +75,10 @@ nb::object Session::post(Lane& lane, int64_t tag, Array array, nb::handle result
   transfer->result = nb::borrow(result);
   transfer->out = std::move(array);
   transfer->has_ended = [ended] { return ended.wait_for(Seconds(0)) == std::future_status::ready; };
-  transfer->wait = [ended] { ended.get(); };
+  transfer->wait = [ended, &lane, held = group()] {
+    const Channel::Waiter waiter(lane.channel());
+    ended.get();
+  };
   const nb::object handle = follow(transfer);
   return later ? handle : nb::cast<const Handle&>(handle).wait();
 }

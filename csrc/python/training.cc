@@ -93,6 +93,7 @@ void define_training(nanobind::module_& module) {
   nanobind::enum_<Call::Kind>(module, "Occasion")
       .value("SAVE", Call::Kind::kSaveCheckpoint)
       .value("LOAD", Call::Kind::kLoadCheckpoint)
+      .value("STARTUP", Call::Kind::kInit)
       .value("JOIN", Call::Kind::kJoin);
   module.def("begin_join", [](int64_t handle) { find_replica(handle)->begin_join(); });
   module.def("abandon_join", [](int64_t handle, const std::string& cause) {
@@ -107,6 +108,10 @@ void define_training(nanobind::module_& module) {
   module.def("codec_pieces", &codec_pieces);
   module.def("gather_between_steps", &gather_between_steps);
   module.def("steps_begun", [](int64_t handle) { return find_replica(handle)->steps(); });
+  module.def("note_feed", [](int64_t handle, uint64_t hash) {
+    return find_replica(handle)->drift().note_feed(hash);
+  });
+  module.def("close_plan", &close_plan);
   module.def("accumulated", &accumulated);
   module.def("shard_ranges", &shard_ranges);
   module.def("copy_shard", &copy_shard);

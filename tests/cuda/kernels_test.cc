@@ -2,8 +2,10 @@
 // finite.
 #include <numeric>
 
+#include "core/kernels/checksum.h"
 #include "core/kernels/subnormals.h"
 #include "cuda/kernels/blocks.h"
+#include "cuda/kernels/checksum.h"
 #include "cuda/kernels/descent.h"
 #include "cuda/kernels/pack.h"
 #include "cuda/kernels/sums.h"
@@ -186,4 +188,24 @@ TEST(sums_take_every_value_once) {
     pdc::gpu::add_up(gpu.stream(), term, tensors, scratch, found.values<double>());
     CHECK(gpu.values_of(found) == expected);
   }
+}
+
+TEST(checksum_kernels_give_the_cpus_sums_at_any_size_and_alignment) {
+  const Memory gpu(0), host(Tensor::kHost);
+  std::mt19937 random(6);
+  std::vector<Tensor> tensors;
+  std::vector<uint64_t> expected;
+  for (const size_t count : {0, 1, 3, 257, 4096, 8192, 8193, 5 * 8192 + 2, 9 * 8192 + 7}) {
+    const Values values = coarse(count, random);
+    const DType dtype = kFloatTypes[tensors.size() % 4];
+    tensors.push_back(gpu.make(dtype, values, count % 2));
+    const Tensor same = host.make(dtype, values);
+    expected.push_back(pdc::checksum(same.data, same.bytes));
+  }
+  const Tensor sums = gpu.make(DType::kFloat64, Values(tensors.size(), 0));
+  pdc::gpu::add_checksums(gpu.stream(), tensors, sums.values<uint64_t>());
+  std::vector<uint64_t> found(tensors.size());
+  pdc::gpu::carry(gpu.stream(), sums.data, found.data(), sums.bytes);
+  pdc::gpu::synchronize(gpu.stream());
+  CHECK(found == expected);
 }

@@ -64,24 +64,6 @@ def pause_on_rank_0(seconds):
     return wall, cpu, training.train(range(4, 20)).parameters()
 
 
-def train_a_copy():
-    training = Training()
-    copy = training.main.clone()
-    training.transpile().start()
-    if training.rank == 0:
-        training.main = copy
-        training.train()
-
-
-def forget_an_optimizer():
-    training = Training().transpile()
-    with training.building(), paddle.utils.unique_name.guard("late_"):
-        head = paddle.nn.Linear(1, 1)
-        loss = head(training.loss.detach().reshape([1, 1])).mean()
-        paddle.optimizer.SGD(0.1, parameters=head.parameters()).minimize(loss)
-    training.start().train(range(2))
-
-
 def shared_bytes(rows):
     def model():
         table = paddle.nn.Embedding(

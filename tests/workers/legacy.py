@@ -321,14 +321,5 @@ def trains_from_a_dataset():
     return outcome(lambda: from_dataset(2)), from_dataset(1)
 
 
-@scenario
-def trains_a_copy_made_before():
-    """Last, because it is to blame for the warning at exit."""
-    training = Training("plain")
-    copy = paddle.static.CompiledProgram(training.main.clone())
-    training.transpile().start().main = copy
-    training.train([0])
-
-
 def save_a_program():
     Training().start().save("model")

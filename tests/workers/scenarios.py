@@ -6,7 +6,7 @@ import models
 import numpy as np
 import paddle
 from paddle import nn
-from training import Scenarios, Training, outcome, own_rank
+from training import Scenarios, Training, bits, outcome, own_rank
 
 from paddle_collective.transpiler import GradAllReduce, broadcast_parameters
 
@@ -75,6 +75,33 @@ def one_value_changes_late(backend, **_):
         weight[17, 3] += 0.01
         training.set(WEIGHT, weight)
     return outcome(lambda: training.train(range(100)))
+
+
+@scenario
+def one_tensor_changes_late(backend, **_):
+    """Also the optimizer's state, which shows in the parameters one update later."""
+    found = {}
+    for name, options in {
+        WEIGHT: {"bucket_bytes": 1},
+        "learning_rate_0": {},
+        "linear_0.b_0": {"accumulate_steps": 2},
+        "linear_0.w_0": {"compression": "int8", "bucket_bytes": 1},
+        f"{WEIGHT}_velocity_0": {},
+    }.items():
+        runs = options.get("accumulate_steps", 1)
+        training, undisturbed = (
+            started(backend, "mlp", "momentum", "float64", **options).train(range(9), runs=runs)
+            for _ in range(2)
+        )
+        if training.rank == 1:
+            training.set(name, training.get(name) * 1.001)
+        before = training.parameters()
+        message = outcome(lambda t=training, runs=runs: t.train(range(9, 11), runs=runs))
+        is_unchanged = bits(before) == bits(training.parameters())
+        broadcast_parameters(training.plan, scope=training.scope)
+        both = [each.train(range(9, 12)).parameters() for each in (training, undisturbed)]
+        found[name] = message, is_unchanged, both
+    return found
 
 
 @scenario

@@ -12,7 +12,7 @@ from training import ALONE, Scenarios, Training, outcome, own_rank
 from workers.checkpoints import load, save
 from workers.sharding import large, swap_files
 
-from paddle_collective.transpiler import ShardedOptimizer, broadcast_parameters
+from paddle_collective.transpiler import LocalSGD, ShardedOptimizer, broadcast_parameters
 
 IS_PIR = not paddle.__version__.startswith("2.")
 all_of = Scenarios()
@@ -38,6 +38,28 @@ def bytes_of_moments():
     at_start = sum(training.get(name).nbytes for name in names)
     whole = 2 * sum(each.nbytes for each in training.train([0]).parameters().values())
     return at_start / whole, sum(training.get(name).nbytes for name in names) / whole
+
+
+@all_of.add
+def one_rank_sets_two_values():
+    training = sharded().train(range(9))
+    if training.rank == 1:
+        weight = training.get("linear_1.w_0")
+        weight[3, 1] = weight[29, 7] = 5
+        training.set("linear_1.w_0", weight)
+    return refusal(training)
+
+
+@all_of.add
+def ranks_clip_differently():
+    def start(kind, **options):
+        clip = kind(100 if own_rank() == 0 else 0.01)
+        training = Training("mlp", lambda: paddle.optimizer.Momentum(0.1, grad_clip=clip))
+        return outcome(training.transpile(**options).start)
+
+    by_norm, by_global_norm = paddle.nn.ClipGradByNorm, paddle.nn.ClipGradByGlobalNorm
+    ways = {"rewriter": ShardedOptimizer}, {"rewriter": LocalSGD}, {"compression": "onebit"}
+    return [start(kind, **way) for kind in (by_norm, by_global_norm) for way in ways]
 
 
 @all_of.add

@@ -11,7 +11,7 @@ from ...ops._core import Stage, stage_of
 from ...ops.cluster import whole_number
 from ..errors import TranspileError, checking_arguments
 from ..ir.writer import OpType
-from ..runtime.at_exit import plans
+from ..runtime.plans import live_plans
 from ..static import add_collective
 from . import helpers, job
 
@@ -71,7 +71,7 @@ def alltoall(
 
 def barrier(group: Any = None) -> None:
     """Between steps it is meant for now. An op would make every later step wait instead."""
-    if any(plan._key and stage_of(plan._key) is not Stage.NOT_STARTED for plan in plans):
+    if any(plan._key and stage_of(plan._key) is not Stage.NOT_STARTED for plan in live_plans()):
         _require_whole_job(group)
         helpers.barrier()
     elif job.cluster().size > 1:

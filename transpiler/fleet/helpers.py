@@ -29,6 +29,11 @@ def all_gather(input: Any, comm_world: str = "worker") -> Any:
     return ranks.all_gather(_array(ranks, input)).tolist()
 
 
+def gather_arrays(own: Any) -> Any:
+    """All ranks' arrays, which have one shape and dtype, along a new first axis."""
+    return _ranks().all_gather(np.array(own, order="C"))
+
+
 def _workers(comm_world: str) -> Communicator:
     if comm_world not in ("worker", "all"):
         raise ValueError(

@@ -10,8 +10,12 @@ import paddle
 from paddle.distributed import fleet
 from paddle.distributed.communication import stream
 
+from ...ops.cluster import under_launcher
+from ..ir.executor import notes_on, wrap
+from ..runtime.guard import guard
 from . import collectives, helpers, job
-from .optimizer import DistributedOptimizer
+from .model import patch_model
+from .optimizer import DistributedOptimizer, build_by_itself
 from .saving import Runtime
 
 Function = Callable[..., Any]
@@ -54,6 +58,25 @@ def patch_fleet() -> None:
     _redirect(public, "reduce_scatter", _reduce_scatter)
     _redirect(public, "barrier", collectives.barrier)
     _redirect(public, "wait", collectives.wait)
+
+    for name in ("minimize", "backward", "apply_gradients", "_apply_optimize"):
+        wrap(paddle.optimizer.Optimizer, name)(build_by_itself)
+    wrap(paddle.optimizer.Optimizer, "_create_global_learning_rate")(_note_startup)
+    patch_model()
+    guard.claims_default_scope = _has_peers
+    guard.watch()
+
+
+def _has_peers() -> bool:
+    return not job.is_left_to_paddle() and under_launcher() and job.cluster().size > 1
+
+
+def _note_startup(paddles: Function, optimizer: Any) -> None:
+    """The optimizer may be given to fleet later, outside this program_guard."""
+    paddles(optimizer)
+    if not paddle.in_dynamic_mode():
+        main = paddle.static.default_main_program()
+        notes_on(main)["startup"] = paddle.static.default_startup_program()
 
 
 def _distributed_optimizer(owner: Any, optimizer: Any, strategy: Any = None) -> Any:

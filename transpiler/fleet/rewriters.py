@@ -42,12 +42,14 @@ def rewriter_for(strategy: Any) -> Collective:
         )
     if strategy.sharding:
         return ShardedOptimizer(accumulate_steps=runs)
-    return LocalSGD(
+    rewriter = LocalSGD(
         _count(strategy, "nccl_comm_num"),
         k_steps=_count(strategy, "localsgd_configs.k_steps"),
         begin_step=_count(strategy, "localsgd_configs.begin_step", least=0),
         compression=_compression(strategy),
     )
+    rewriter._shares_statistics = True
+    return rewriter
 
 
 def _count(strategy: Any, field: str, least: int = 1) -> int:

@@ -6,14 +6,10 @@ from typing import Any
 import paddle
 
 from ..ir import adapter_for
+from ..runtime.plans import attached_to
 from . import job
 
 INFERENCE_PREFIX = "model"
-_IS_SHARDED = "_paddle_collective_is_sharded"
-
-
-def note_sharding(main: Any) -> None:
-    setattr(main, _IS_SHARDED, True)
 
 
 class Runtime:
@@ -31,11 +27,11 @@ class Runtime:
         if _is_first():
             lasts = paddle.distributed.io.is_persistable
             main = _plain(main_program)
-            if hasattr(main, _IS_SHARDED):
+            if (plan := attached_to(main)) and plan._decisions.sharding and plan.size > 1:
                 job.say_once(
                     "under strategy.sharding, fleet saves all parameters but only this worker's "
                     "part of the optimizer's state, so a job cannot resume from it. For that, "
-                    "call save_checkpoint(optimizer.plan, folder) on every worker."
+                    "call save_checkpoint(plan_of(program), folder) on every worker."
                 )
             paddle.static.save_vars(executor, os.fspath(dirname), main, predicate=lasts)
 

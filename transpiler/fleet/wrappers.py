@@ -1,12 +1,21 @@
 """The strategies that Paddle carries out in one process, each by an optimizer of its own."""
 
+import math
 from typing import Any
 
 import paddle
 from paddle.incubate.optimizer import LarsMomentumOptimizer, RecomputeOptimizer
 
 from ..errors import TranspileError
-from .job import say_once
+from .job import cluster, say_once
+
+_SMALLEST_UNDER_DGC = 16384  # fleet sends tensors with fewer values whole
+
+
+def before_minimize(optimizer: Any, strategy: Any) -> list[str]:
+    """The switches that come too late for a program in which the optimizer has minimized."""
+    switches = [name for name in ("amp", "lamb", "lars") if getattr(strategy, name)]
+    return switches + ["dgc"] * _clips_under_dgc(optimizer, strategy)
 
 
 def wrapped(optimizer: Any, strategy: Any) -> list[Any]:
@@ -23,6 +32,8 @@ def wrapped(optimizer: Any, strategy: Any) -> list[Any]:
             "strategy.amp needs Paddle's own static.amp, which does not train a PIR program. Turn "
             "it off, or use Paddle 2.6.2."
         )
+    if _clips_under_dgc(optimizer, strategy):
+        optimizer._grad_clip = _ClipBeforeDgc(optimizer._grad_clip.clip_norm)
     if strategy.lamb:
         optimizer = _lamb(optimizer, strategy.lamb_configs)
     if strategy.lars:
@@ -41,6 +52,23 @@ def wrapped(optimizer: Any, strategy: Any) -> list[Any]:
     if strategy.amp:
         layers.append(_amp(layers[-1], strategy.amp_configs))
     return layers
+
+
+def _clips_under_dgc(optimizer: Any, strategy: Any) -> bool:
+    clip = getattr(optimizer, "_grad_clip", None)
+    return bool(strategy.dgc) and isinstance(clip, paddle.nn.ClipGradByNorm)
+
+
+class _ClipBeforeDgc(paddle.nn.ClipGradByNorm):  # type: ignore[misc]
+    """Fleet clips a rank's 1/W of a large gradient at limit / sqrt(W). Ours is the whole of it."""
+
+    def __call__(self, params_grads: Any) -> Any:
+        clipped = []
+        for parameter, gradient in params_grads:
+            is_large = math.prod(parameter.shape) >= _SMALLEST_UNDER_DGC
+            limit = self.clip_norm * math.sqrt(cluster().size if is_large else 1)
+            clipped += paddle.nn.ClipGradByNorm(limit)([(parameter, gradient)])
+        return clipped
 
 
 def _lamb(adam: Any, configs: Any) -> Any:

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from .graph import Graph, TensorType
-from .writer import Writer
+from .writer import OpType, Writer
 
 Program = Any
 
@@ -28,6 +28,14 @@ class Adapter(Protocol):
 
     def zeroed_by(self, startup: Program) -> set[str]:
         """Those of them that it fills with zeros."""
+
+    def replaces_variables(self, program: Program) -> bool:
+        """Whether compiling it frees variables of the scope, and puts others in their place."""
+
+    def has_op(self, program: Program, type_: OpType) -> bool: ...
+
+    def digest(self, program: Program) -> int:
+        """It changes with the program."""
 
     def feeds(self, main: Program) -> dict[str, Any]:
         """Paddle's own objects for them, by name."""

@@ -18,6 +18,11 @@ VARYING = frozenset(
     multinomial pdc_static_all_to_all pdc_static_reduce_scatter poisson py_func randint random
     randperm read read_file rrelu seed standard_gamma""".split()  # noqa: SIM905
 )
+# Quantization's, which keep statistics of the values that they see.
+RANGE_TRACKERS = frozenset(
+    """fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max
+    fake_quantize_range_abs_max moving_average_abs_max_scale quantize_linear""".split()  # noqa: SIM905
+)
 COLLECTIVES = frozenset({"all_gather", "all_reduce", "broadcast"})
 
 
@@ -91,7 +96,7 @@ class Op:
     # An optimizer's op: each parameter with the gradient that it is given.
     updates: tuple[tuple[Var, Var], ...] = ()
     masters: tuple[Var, ...] = ()  # the float32 copies that it keeps of half-precision ones
-    # BatchNorm's running mean and variance.
+    # BatchNorm's running mean and variance, or quantization's scales.
     statistics: tuple[Var, ...] = ()
     # May differ between ranks that give it the same inputs: random numbers, readers, Python code.
     varies: bool = False

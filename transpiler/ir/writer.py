@@ -130,7 +130,7 @@ class Writer(Protocol):
     ) -> Any:
         """From one of Paddle's own objects to another."""
 
-    def update_is_due(self, handle: Var) -> Var: ...
+    def update_is_due(self, handle: Var, by_optimizer: bool) -> Var: ...
 
     def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
         """Move the ops that make a sparse gradient here, and give them all replicas' rows.
@@ -141,6 +141,8 @@ class Writer(Protocol):
     # Paddle's ops. Only `assign` changes its operands.
 
     def assign(self, source: Var, target: Var) -> None: ...
+
+    def copy(self, source: Var) -> Var: ...
 
     def full(self, type_: TensorType, value: float) -> Var: ...
 

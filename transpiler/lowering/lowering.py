@@ -155,6 +155,10 @@ class Lowering(ABC):
         """Keep the readers of a variable behind the transfers that start before this place."""
 
     @abstractmethod
+    def claim(self, variables: Sequence[Var]) -> None:
+        """Keep the transfers after this place behind the variables' earlier readers."""
+
+    @abstractmethod
     def wait(self, number: int, bucket: Bucket) -> None: ...
 
     @abstractmethod
@@ -168,7 +172,8 @@ class Lowering(ABC):
         """Set the gradients to one replica's share of the mean, or after the last to the mean."""
 
     @abstractmethod
-    def update_is_due(self) -> Var: ...
+    def update_is_due(self, by_optimizer: bool) -> Var:
+        """Whether this run updates; with `by_optimizer`, through the optimizer's own ops."""
 
     @abstractmethod
     def end_step(self, watched: Sequence[Var]) -> None: ...

@@ -118,6 +118,9 @@ class OwnOps(Lowering):
     def hold_back(self, var: Var) -> None:
         self._add(OpType.FENCE, var)
 
+    def claim(self, variables: Sequence[Var]) -> None:
+        self._add(OpType.CLAIM, variables)
+
     def wait(self, number: int, bucket: Bucket) -> None:
         self._add(OpType.ALL_REDUCE_WAIT, bucket.vars, bucket=number)
 
@@ -130,8 +133,8 @@ class OwnOps(Lowering):
     def take_turn(self, turn: int, buckets: Sequence[Bucket]) -> None:
         self._add(OpType.TAKE_TURN, _gradients(buckets), turn=turn)
 
-    def update_is_due(self) -> Var:
-        return self.writer.update_is_due(self._handle())
+    def update_is_due(self, by_optimizer: bool) -> Var:
+        return self.writer.update_is_due(self._handle(), by_optimizer)
 
     def end_step(self, watched: Sequence[Var]) -> None:
         self._add(OpType.END_STEP, watched)
@@ -141,7 +144,7 @@ class OwnOps(Lowering):
 
     def start_update(self, number: int, update: BucketUpdate, raw: bool, keep_memory: bool) -> None:
         if not raw:
-            self._add(OpType.CLAIM, update.gradients)
+            self.claim(update.gradients)
         operands = [*update.gradients, *update.operands]
         self._add(OpType.UPDATE_START, operands, bucket=number, raw=raw, keep_memory=keep_memory)
 

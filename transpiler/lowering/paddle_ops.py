@@ -119,8 +119,8 @@ class PaddleOps(Lowering):
         if self._decisions.accumulate_steps > 1:
             self._due = self._is_multiple(self._step, self._decisions.accumulate_steps)
 
-    def update_is_due(self) -> Var:
-        return self._due
+    def update_is_due(self, by_optimizer: bool) -> Var:
+        return self._is_multiple(self._steps(), self._decisions.accumulate_steps)
 
     def start_all_reduce(self, number: int, bucket: Bucket, keep_memory: bool) -> None:
         runs = self._decisions.accumulate_steps
@@ -141,6 +141,9 @@ class PaddleOps(Lowering):
 
     def hold_back(self, var: Var) -> None:
         """Paddle's collectives block, so there is no transfer to give a head start."""
+
+    def claim(self, variables: Sequence[Var]) -> None:
+        """Paddle's ops declare all that they write."""
 
     def wait(self, number: int, bucket: Bucket) -> None:
         """The start has waited already."""

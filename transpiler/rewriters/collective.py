@@ -20,13 +20,17 @@ from ..decisions import BucketPlan, Decisions, Exchange, Options, VariablePlan
 from ..editor import Editor
 from ..errors import TranspileError, checking_arguments
 from ..ir import Program, adapter_for
+from ..ir.executor import is_cpu
 from ..ir.graph import Graph, TensorType
 from ..lowering import lowering_for
 from ..packing import plan_packing
 from ..plan import Plan
-from ..runtime.at_exit import prepare_for_exit
+from ..runtime.changes import note_as_verified
+from ..runtime.guard import guard
+from ..runtime.plans import register
 from ..shard_reader import ShardedUpdate
 from ..tuning import Fabric
+from ..update_settings import update_settings
 from ..updates import BucketUpdate
 from ..verifier import verify
 
@@ -146,7 +150,8 @@ class Collective:
 
             trial = main.clone()
             state = rewrite(trial)
-            verify(ir.read(trial), decisions.local, decisions.meeting)
+            graph = ir.read(trial)
+            verify(graph, decisions.local, decisions.meeting)
             with ir.writing(startup) as writer, checking_arguments():
                 names = [name for name in decisions.broadcast if name in initialised]
                 lowering = lowering_for(writer, decisions, cluster, key)
@@ -160,7 +165,11 @@ class Collective:
         self.current_endpoint = cluster.endpoints[cluster.rank]
         self.other_endpoints = [each for each in self.endpoints if each != self.current_endpoint]
         plan = Plan(cluster.rank, startup, main, decisions, cluster, key, self.timeout)
-        prepare_for_exit(plan)
+        if decisions.on_gpu or decisions.library not in (None, "gloo"):
+            plan._is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
+        note_as_verified(main, graph)
+        register(plan)
+        guard.watch()
         return plan
 
     def _describe_cluster(
@@ -226,6 +235,7 @@ class Collective:
             bucket_plans,
             tuple(each.parameter.name for each in training.gradients if each.var.sparse),
             on_gpu=backend == "nccl",
+            settings=_settings_to_agree_on(training, choices),
         )
         if decisions.on_gpu and decisions.sparse:
             raise TranspileError(
@@ -268,6 +278,15 @@ class Collective:
             if self.compression is None
             else {"compression": str(choose_compression(self.compression))}
         )
+
+
+def _settings_to_agree_on(training: TrainingGraph, choices: Choices) -> tuple[str, ...]:
+    """Where replicas blend what each has computed alone, no drift would show that they differ."""
+    if choices.sharded:
+        return update_settings(training, choices.sharded.replaced)
+    if choices.updates or choices.exchange is Exchange.MEET:
+        return update_settings(training, [op for each in choices.updates for op in each.ops])
+    return ()
 
 
 def _refuse_second_time(main: Program, graph: Graph) -> None:

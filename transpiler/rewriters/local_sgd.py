@@ -29,6 +29,7 @@ class LocalSGD(Collective):
 
     mode = "local_sgd"
     snapshot_key = SNAPSHOT_KEY
+    _shares_statistics = False  # whether a meeting averages running statistics too, as fleet's does
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class LocalSGD(Collective):
         return Schedule(self.k_steps, self.begin_step, self.outer_lr, self.outer_momentum)
 
     def _analyse(self, graph: Graph, params_grads: Any) -> TrainingGraph:
-        return analyse_local_updates(graph, params_grads)
+        return analyse_local_updates(graph, params_grads, self._shares_statistics)
 
     def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
         return Choices(Exchange.MEET, self._schedule._asdict() | self._codec_options(), [])

@@ -1,12 +1,22 @@
-"""Collectives on a plan's variables that users call themselves."""
+"""Collectives on a plan's variables, outside its steps."""
 
 from typing import Any
 
+from ...ops._core import Occasion
 from ...ops.cluster import whole_number
 from ..analysis import Role
 from ..plan import Plan
-from .programs import averaging_program, broadcast_program, executor_for, require_plan
+from .changes import catch_up, keep_local
+from .checkpoint.together import Together
+from .programs import (
+    averaging_program,
+    broadcast_program,
+    executor_for,
+    require_plan,
+    sharing_program,
+)
 from .replicas import open_replicas
+from .scopes import handle_in, has_value, read
 
 
 def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> None:
@@ -22,7 +32,7 @@ def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> Non
 
 
 def synchronize(plan: Plan, *, scope: Any = None) -> None:
-    """Average now what differs between replicas: LocalSGD's parameters, and BatchNorm statistics.
+    """Average now what differs between replicas: LocalSGD's parameters, and running statistics.
 
     All ranks must call it. Use it before evaluating or saving. It is no meeting: the schedule and
     the outer optimizer go on as before. `scope` is as for `broadcast_parameters`.
@@ -31,6 +41,39 @@ def synchronize(plan: Plan, *, scope: Any = None) -> None:
     names = plan._decisions.meeting + plan._decisions.filled(Role.STATISTICS)
     if names and plan._decisions.replicas > 1:
         _run(plan, averaging_program(plan, names), scope)
+
+
+def start_late(plan: Plan, scope: Any) -> None:
+    """For a plan with a startup program of its own, in a scope that the model's has filled."""
+    if plan._key is None:
+        return
+    decisions, executor = plan._decisions, executor_for(plan)
+    sharded = (name for name in decisions.with_role(Role.SHARDED) if has_value(scope, name))
+    whole = {name: read(scope, name) for name in sharded}
+    executor.run(plan.startup_program, scope=scope)
+    for name, values in whole.items():
+        scope.find_var(name).get_tensor().set(values, executor.place)
+    names = [name for name in decisions.broadcast if has_value(scope, name)]
+    executor.run(broadcast_program(plan, 0, names), scope=scope)
+
+
+def share_gained(plan: Plan, scope: Any) -> None:
+    """After the startup program, whose own broadcast knows only what there was at `transpile()`."""
+    catch_up(plan)
+    handle = handle_in(scope, plan)
+    # Threads run the startup program one after another, so Replicas broadcasts afterwards.
+    if plan.size == 1 or plan._decisions.threads > 1:
+        return
+    decisions = plan._decisions
+    own = {name: str(decisions.types[name]) for name in decisions.gained}
+    # A script may keep a moving average on one rank only.
+    ranks = (
+        Together.through(plan.rank, handle, Occasion.STARTUP).each(lambda: own) if handle else []
+    )
+    keep_local(plan, [name for name in own if any(each.get(name) != own[name] for each in ranks)])
+    names = [name for name in plan._decisions.broadcast if name in own and has_value(scope, name)]
+    if names and handle:
+        executor_for(plan).run(sharing_program(plan, sorted(names)), scope=scope)
 
 
 def _run(plan: Plan, program: Any, scope: Any) -> None:

@@ -11,13 +11,12 @@ from ...ops._core import Occasion, abandon_join, begin_join, steps_begun
 from ..errors import TranspileError
 from ..ir import adapter_for
 from ..ir.writer import STATIC_HANDLE
-from ..lowering.lowering import handle_name
 from ..plan import Plan
-from .checkpoint.job import has_value, read
 from .checkpoint.surroundings import restore_scheduler, scheduler_state
 from .checkpoint.together import Together
 from .programs import executor_for, joining_program, require_plan
 from .replicas import open_replicas
+from .scopes import handle_in
 
 _open: list[Plan] = []
 
@@ -41,12 +40,10 @@ def join(plan: Plan, *, scope: Any = None) -> Iterator[None]:
     if replicas := open_replicas(plan, scope):
         scope = replicas.scopes[0]
     scope = paddle.static.global_scope() if scope is None else scope
-    assert plan._key
-    if not has_value(scope, handle_name(plan._key)):
+    if not (handle := handle_in(scope, plan)):
         raise RuntimeError(
             "the startup program has not run in this scope since transpile(). Run it before join()."
         )
-    handle = read(scope, handle_name(plan._key)).item()
     begin_join(handle)
     _open.append(plan)
     try:

@@ -8,13 +8,19 @@ import paddle
 
 from ...ops import gpu
 from ..ir import Program, adapter_for
+from ..ir.executor import notes_on
 from ..lowering import Lowering, lowering_for
 from ..plan import Plan
+from .changes import catch_up
 
 
 def require_plan(plan: object) -> None:
+    """Also brings it up to date with its main program."""
     if not isinstance(plan, Plan):
-        raise TypeError(f"plan must be what transpile() returned, not {type(plan).__name__}.")
+        raise TypeError(
+            f"plan must be what transpile() or plan_of() returned, not {type(plan).__name__}."
+        )
+    catch_up(plan)
 
 
 def executor_for(plan: Plan, thread: int = 0) -> Any:
@@ -31,6 +37,14 @@ def broadcast_program(plan: Plan, root: int, names: Sequence[str] | None = None)
         lowering.retake_snapshots()
         if plan._decisions.sharding:
             lowering.settle_shards(root)
+    return program
+
+
+def sharing_program(plan: Plan, names: Sequence[str]) -> Program:
+    """Broadcasts from rank 0, and leaves all other state alone."""
+    program = adapter_for(plan.main_program).new_program()
+    with _lowering(plan, program) as lowering:
+        lowering.broadcast(names, 0)
     return program
 
 
@@ -58,5 +72,6 @@ def joining_program(plan: Plan) -> Program:
 @contextmanager
 def _lowering(plan: Plan, program: Program) -> Iterator[Lowering]:
     assert plan._key is not None
+    notes_on(program)["between steps"] = True
     with adapter_for(program).writing(program) as writer:
         yield lowering_for(writer, plan._decisions, plan._cluster, plan._key)

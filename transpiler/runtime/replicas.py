@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import paddle
 
 from ...ops._core import expect_threads, fail_team, ops_begun, set_threads_run
+from ...ops.callers import delegating
 from ..analysis import Role
 from ..ir import Program, adapter_for
 from ..plan import Plan
@@ -134,7 +135,8 @@ class Replicas:
                 # Paddle compiles through state of the whole process, so one thread at a time.
                 while compiles and ops_begun(self._key, thread) == begun and not futures[-1].done():
                     wait(futures[-1:], timeout=0.001)
-            done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+            with delegating():
+                done, _ = wait(futures, return_when=FIRST_EXCEPTION)
             for future in futures:
                 if future in done and (error := future.exception()):
                     wait(futures, _SECONDS_TO_FAIL_ALIKE)

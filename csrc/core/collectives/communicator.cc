@@ -9,8 +9,11 @@ Communicator::Communicator(std::shared_ptr<Control> control, const Options& opti
     : Communicator(std::make_shared<Channel>(std::move(control), options.patience), options) {}
 
 Communicator::Communicator(std::shared_ptr<Channel> channel, const Options& options)
-    : channel_(std::move(channel)), records_waits_(options.records_waits) {
+    : channel_(std::move(channel)),
+      records_waits_(options.records_waits),
+      serves_callers_(options.serves_callers) {
   try {
+    const auto waiter = as_waiter();
     const Call opening{options.opening};
     channel_->enter(channel_->start(opening), opening);
     require_agreement(*channel_, options.terms);
@@ -59,7 +62,13 @@ bool Communicator::has_ended(Ticket ticket) {
   return ended_ >= ticket;
 }
 
+std::optional<Channel::Waiter> Communicator::as_waiter() const {
+  if (!serves_callers_) return std::nullopt;
+  return std::optional<Channel::Waiter>(std::in_place, *channel_);
+}
+
 void Communicator::wait(Ticket ticket) {
+  const auto waiter = as_waiter();
   std::unique_lock lock(mutex_);
   Recorder* const recorder = records_waits_ && ended_ < ticket ? channel_->recorder() : nullptr;
   const uint64_t began = recorder ? Timeline::now() : 0;

@@ -24,7 +24,8 @@ class Communicator {
     Channel::Patience patience;
     ChunkSizes sizes;
     Call::Kind opening = Call::Kind::kInit;  // what messages call the start-up
-    bool records_waits = true;  // in the timeline, which has room for those of one thread
+    bool records_waits = true;   // in the timeline, which has room for those of one thread
+    bool serves_callers = true;  // and not a thread of ours, while the script goes on
   };
   using Ticket = uint64_t;
   using Work = std::function<void(Hierarchy&)>;
@@ -58,12 +59,13 @@ class Communicator {
     uint64_t arrived;  // for the timeline
   };
 
+  std::optional<Channel::Waiter> as_waiter() const;
   void work();
   void run_next(std::unique_lock<std::mutex>& lock);
   void keep_watch();
 
   const std::shared_ptr<Channel> channel_;
-  const bool records_waits_;
+  const bool records_waits_, serves_callers_;
   std::optional<Hierarchy> hierarchy_;
 
   std::mutex mutex_;

@@ -110,14 +110,15 @@ void NetGroup::complete(Transfers& posted) {
 // calls before sending would idle the link, so instead the data's tags depend on the call:
 // the data of unequal calls never meets, and compare_calls() has time to say so.
 void NetGroup::announce(const Call& call) {
-  calls_[me_] = call;
+  calls_[me_] = channel_.announce(call);
   call_hash_ = call.hash();
   ++collectives_;
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
     announcements_.push_back(
-        transport_->receive(member, collectives_, &calls_[member], sizeof call));
-    announcements_.push_back(transport_->send(member, collectives_, &calls_[me_], sizeof call));
+        transport_->receive(member, collectives_, &calls_[member], sizeof(Announcement)));
+    announcements_.push_back(
+        transport_->send(member, collectives_, &calls_[me_], sizeof(Announcement)));
   }
 }
 
@@ -125,7 +126,7 @@ void NetGroup::announce(const Call& call) {
 void NetGroup::compare_calls() {
   await(announcements_);
   for (int member = 0; member < size_; ++member) {
-    channel_.require_same_call(calls_[me_], ranks_[member], calls_[member]);
+    channel_.hear(calls_[me_].call, ranks_[member], calls_[member]);
   }
 }
 

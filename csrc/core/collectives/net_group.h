@@ -52,7 +52,7 @@ class NetGroup {
   const size_t box_bytes_;
   const std::unique_ptr<char[]> boxes_;
   const std::unique_ptr<Transport> transport_;
-  std::vector<Call> calls_;  // what each member is doing
+  std::vector<Announcement> calls_;  // what each member is doing
   uint64_t collectives_ = 0;
   uint64_t call_hash_ = 0;
   Transfers announcements_;

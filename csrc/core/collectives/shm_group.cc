@@ -31,7 +31,7 @@ char* ShmGroup::box(int holder, int peer, size_t round) const {
 }
 
 void ShmGroup::greet(const Call& call) {
-  greeting(me_).call = call;
+  greeting(me_).announcement = channel_.announce(call);
   greeting(me_).core = sched_getcpu();
   waiter_.publish(greeting(me_).collective, collectives_);
 }
@@ -42,7 +42,7 @@ void ShmGroup::await_greetings(const Call& call) {
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
     waiter_.await(greeting(member).collective, collectives_);
-    channel_.require_same_call(call, ranks_[member], greeting(member).call);
+    channel_.hear(call, ranks_[member], greeting(member).announcement);
     is_shared |= greeting(member).core == core;
   }
   waiter_.set_shares_core_with_peer(is_shared);

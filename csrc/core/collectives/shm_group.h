@@ -39,7 +39,7 @@ class ShmGroup {
   // Its data follows it, so that a few values arrive in the same cache line.
   struct Greeting {
     ShmCounter collective;
-    Call call;
+    Announcement announcement;
     int core;
 
     char* data() { return reinterpret_cast<char*>(this + 1); }

@@ -61,6 +61,12 @@ struct Call {
   std::string describe() const;
 };
 
+// What a rank shows its peers when a collective begins.
+struct Announcement {
+  Call call;
+  uint64_t tally = 0;  // what it knows of the step's samples
+};
+
 // Throws an error that shows both calls, unless they are equal.
 void require_same_call(int rank, const Call& call, int peer, const Call& peer_call,
                        const char* noun = "rank");

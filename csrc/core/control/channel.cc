@@ -6,6 +6,7 @@
 
 #include "core/base/error.h"
 #include "core/base/hash.h"
+#include "core/control/deadlock.h"
 #include "core/control/interrupt.h"
 
 namespace pdc {
@@ -13,6 +14,8 @@ namespace {
 
 // A script may handle Ctrl-C by finishing its step. That works as long as its peers turn up.
 constexpr std::chrono::seconds kInterruptGrace{1};
+// A deadlock takes up to three looks to find.
+constexpr std::chrono::milliseconds kBetweenLooks{1500};
 constexpr size_t kMaxRanksNamed = 8;
 
 }  // namespace
@@ -21,13 +24,18 @@ Channel::Channel(std::shared_ptr<Control> control, Patience patience)
     : control_(std::move(control)),
       patience_(patience),
       id_(control_->open_channel()),
-      members_(control_->job().size()) {
+      members_(control_->job().size()),
+      tally_(std::make_shared<Tally>()) {
   std::iota(members_.begin(), members_.end(), 0);
   heed_interrupts();
 }
 
 Channel::Channel(const Channel& parent, uint64_t id, const std::vector<int>& ranks)
-    : control_(parent.control_), patience_(parent.patience_), id_(id), branch_(Job{}) {
+    : control_(parent.control_),
+      patience_(parent.patience_),
+      id_(id),
+      branch_(Job{}),
+      tally_(parent.tally_) {
   for (int rank : ranks) {
     if (rank == parent.job().rank) branch_->rank = branch_->size();
     branch_->endpoints.push_back(parent.job().endpoints.at(rank));
@@ -53,6 +61,7 @@ void Channel::start_recording(const std::vector<std::string>& terms) {
 }
 
 uint64_t Channel::start(const Call& call) {
+  note_caller();
   const uint64_t collective = ++started_;
   control_->mark_started(id_, collective, call);
   return collective;
@@ -99,6 +108,7 @@ void Channel::check() {
   const auto now = Clock::now();
   if (const uint64_t progress = progress_; progress != std::exchange(progress_seen_, progress)) {
     silent_since_ = now;
+    next_look_ = now + kBetweenLooks;
     warnings_ = 0;
   }
   const Seconds waited = now - silent_since_;
@@ -113,6 +123,14 @@ void Channel::check() {
   if (waited >= patience_.timeout) {
     fail_locked(text("timeout: ", whom_we_wait_for(patience_.timeout),
                      " If that is to be expected, raise timeout= or PADDLE_COLLECTIVE_TIMEOUT."));
+  }
+  if (now >= next_look_) {
+    if (!are_all_callers(waiters_)) {
+      control_->set_blocked({});
+    } else if (const auto reason = break_deadlock(*control_, {id_, collective_, call_})) {
+      fail_locked(*reason);
+    }
+    next_look_ = Clock::now() + kBetweenLooks;
   }
   if (waited >= patience_.warn_every * (warnings_ + 1)) {
     const std::string warning = whom_we_wait_for(patience_.warn_every * ++warnings_);
@@ -167,7 +185,8 @@ std::string Channel::explain(const Control::Trouble& trouble) {
   }
   const char* hint =
       call_.step > 0
-          ? " If ranks have different numbers of batches, wrap the loop in `with join(plan):`."
+          ? " If ranks have different numbers of batches, wrap the loop in `with join(plan):`;"
+            " in a fleet script, plan_of() is the plan."
       : call_.kind >= Call::Kind::kAllReduce ? " Closing a Communicator counts as exiting."
                                              : "";
   return text(who, " exited", when, ". See its log for an error.", hint, others);

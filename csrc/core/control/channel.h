@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "core/control/call.h"
+#include "core/control/callers.h"
 #include "core/control/control.h"
+#include "core/control/tally.h"
 #include "core/timeline/recorder.h"
 
 namespace pdc {
@@ -37,6 +39,20 @@ class Channel {
     Seconds warn_every{30};
     // How long a caller that has nothing else to do looks for its peers before it sleeps.
     Seconds stay_awake{0};
+  };
+
+  // While one lives, its thread does nothing but wait for this channel's collectives.
+  class Waiter {
+   public:
+    explicit Waiter(Channel& channel) : waiters_(channel.waiters_) {
+      note_caller();
+      ++waiters_;
+    }
+    Waiter(const Waiter&) = delete;
+    ~Waiter() { --waiters_; }
+
+   private:
+    std::atomic<int>& waiters_;
   };
 
   Channel(std::shared_ptr<Control> control, Patience patience);
@@ -77,9 +93,13 @@ class Channel {
   void record_failure(const std::string& reason);
   // For a rank that leaves in the middle of a transfer.
   void abandon();
+  // It is shared with the channel's branches.
+  Tally& tally() const { return *tally_; }
+  Announcement announce(const Call& call) const { return {call, tally_->known(call.step)}; }
   // Throws an error that shows both calls, unless they are equal.
-  void require_same_call(const Call& own, int peer, const Call& peer_call) const {
-    pdc::require_same_call(own_rank(), own, job_rank(peer), peer_call);
+  void hear(const Call& own, int peer, const Announcement& theirs) const {
+    require_same_call(own_rank(), own, job_rank(peer), theirs.call);
+    tally_->merge(own.step, theirs.tally);
   }
   // Records the failure, and throws that first reason.
   [[noreturn]] void fail(const std::string& reason);
@@ -105,6 +125,8 @@ class Channel {
   const uint64_t id_;
   std::vector<int> members_;
   std::optional<Job> branch_;
+  const std::shared_ptr<Tally> tally_;
+  std::atomic<int> waiters_{0};
   std::atomic<uint64_t> started_{0};
   std::atomic<uint64_t> progress_{0};
   bool caller_waits_ = false;
@@ -116,6 +138,7 @@ class Channel {
   uint64_t progress_seen_ = 0;
   Clock::time_point silent_since_;
   Clock::time_point heeding_since_;
+  Clock::time_point next_look_;  // for a deadlock
   int warnings_ = 0;
   std::optional<std::string> failure_;
 };

@@ -19,7 +19,9 @@ std::optional<Progress> progress_in(const std::string& bytes) {
   Progress progress;
   if (bytes.size() != sizeof progress) return std::nullopt;
   std::memcpy(&progress, bytes.data(), sizeof progress);
-  if (!progress.last.is_valid() || !progress.other.is_valid()) return std::nullopt;
+  for (const Call& call : {progress.last, progress.other, progress.blocked.call}) {
+    if (!call.is_valid()) return std::nullopt;
+  }
   return progress;
 }
 
@@ -116,16 +118,43 @@ std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t coll
 Survey Control::survey(uint64_t channel, Asking asking) {
   std::unique_lock lock(mutex_);
   const Channel& state = channels_[channel];
-  const uint64_t number = ++surveys_begun_;
-  Survey& answers = surveys_[number];
+  Survey answers;
   for (int peer = 0; peer < job_.size(); ++peer) {
     if (peer == job_.rank || !state.has(peer) || dead_.count(peer) > 0) continue;
     if (state.peers_closed.count(peer) > 0) {
       answers[peer] = state.peers_closed.at(peer);
     } else if (exited_.count(peer) == 0 && (asking == Asking::kAll || mesh_.has_connected(peer))) {
       answers[peer] = std::nullopt;
-      mesh_.send(peer, {Type::kProbe, channel, number});
     }
+  }
+  return collect(lock, channel, std::move(answers));
+}
+
+std::optional<Progress> Control::ask(int rank, uint64_t channel) {
+  std::unique_lock lock(mutex_);
+  if (rank == job_.rank) return progress_on(channel);
+  return collect(lock, channel, {{rank, std::nullopt}})[rank];
+}
+
+void Control::set_blocked(const Wait& wait) {
+  std::lock_guard lock(mutex_);
+  blocked_ = wait;
+}
+
+void Control::release(int peer, uint64_t channel, const std::string& reason) {
+  std::lock_guard lock(mutex_);
+  const Message notice{Type::kFailed, channel, 0, reason, static_cast<uint64_t>(job_.rank)};
+  learn(job_.rank, notice);
+  mesh_.send(peer, notice);
+  tell_members(notice);
+}
+
+// Asks those whose answers are missing.
+Survey Control::collect(std::unique_lock<std::mutex>& lock, uint64_t channel, Survey known) {
+  const uint64_t number = ++surveys_begun_;
+  Survey& answers = surveys_[number] = std::move(known);
+  for (const auto& [peer, answer] : answers) {
+    if (!answer) mesh_.send(peer, {Type::kProbe, channel, number});
   }
   // In a large job, most of the time goes into connecting.
   changed_.wait_for(lock, std::chrono::milliseconds(1000 + 2 * answers.size()), [&] {
@@ -144,10 +173,13 @@ bool Control::has_come(int peer) {
 Progress Control::progress_on(uint64_t channel) {
   Progress progress = channels_[channel].own;
   for (const auto& [number, state] : channels_) {
-    if (number != channel && state.open && !state.has_failed && !state.given_up &&
-        state.own.finished < state.own.started) {
+    if (!state.open || state.has_failed || state.given_up) continue;
+    if (number != channel && state.own.finished < state.own.started) {
       progress.waits_elsewhere = true;
       progress.other = state.own.last;
+    }
+    if (number == blocked_.channel && state.own.finished < blocked_.collective) {
+      progress.blocked = blocked_;
     }
   }
   return progress;

@@ -50,6 +50,12 @@ class Control {
   std::optional<Trouble> trouble(uint64_t channel, uint64_t collective);
   // Asks the channel's other members that are not known to have died, for about a second.
   Survey survey(uint64_t channel, Asking asking);
+  // The same for one rank, which may be this one, and need be no member.
+  std::optional<Progress> ask(int rank, uint64_t channel);
+  // What this rank tells those who ask, until that collective ends.
+  void set_blocked(const Wait& wait);
+  // Ends a peer's wait on a channel that this rank need not have opened.
+  void release(int peer, uint64_t channel, const std::string& reason);
   // Whether the peer has been there, even if it is silent now.
   bool has_come(int peer);
 
@@ -79,6 +85,7 @@ class Control {
   // Returns whether it is news.
   bool learn(int peer, const Message& notice);
   void note_death(int rank, int witness);
+  Survey collect(std::unique_lock<std::mutex>& lock, uint64_t channel, Survey known);
   Progress progress_on(uint64_t channel);
   void close_locked(uint64_t channel);
   void tell_members(Message notice);
@@ -91,6 +98,7 @@ class Control {
   bool all_have_come_ = false;
   std::map<uint64_t, Survey> surveys_;  // under way
   uint64_t surveys_begun_ = 0;
+  Wait blocked_;
   // With the time by which what each has sent on connections of its own must have come too.
   std::map<int, Clock::time_point> exited_;
   std::set<int> dead_;

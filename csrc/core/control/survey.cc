@@ -12,7 +12,7 @@ constexpr size_t kMaxPlaces = 6, kMaxRanksInPlace = 8;
 std::string place_of(const std::optional<Progress>& progress, uint64_t collective,
                      const Call& call) {
   if (!progress) return "no answer, so stopped, cut off or not yet started";
-  const auto& [started, finished, last, waits_elsewhere, other, has_left] = *progress;
+  const auto& [started, finished, last, waits_elsewhere, other, has_left, blocked] = *progress;
   if (has_left && started == finished && finished < collective) {
     return started == 0 ? "left before its first collective" : "left after " + last.label();
   }

@@ -10,6 +10,13 @@
 
 namespace pdc {
 
+// A collective for which all callers of a rank wait.
+struct Wait {
+  uint64_t channel = 0, collective = 0;  // 0 if there is none
+  Call call = {};
+  int64_t holder = -1;  // a rank that has not started it, and is itself blocked
+};
+
 // One rank's account of one channel. Ranks exchange these bytes.
 struct Progress {
   uint64_t started = 0, finished = 0;  // collectives
@@ -17,6 +24,7 @@ struct Progress {
   uint64_t waits_elsewhere = 0;        // whether `other` is under way on another channel
   Call other;
   uint64_t has_left = 0;
+  Wait blocked;  // on any channel
 };
 
 // By rank in the job. A rank that was asked and did not answer has none.

@@ -23,9 +23,10 @@ Lane& Group::lane(int from, int to) {
   std::lock_guard lock(mutex_);
   const std::pair ends{from, to};
   if (lanes_.count(ends) == 0) {
+    Communicator::Options options = options_for({from, to}, Call::Kind::kMessage);
+    options.serves_callers = false;
     // Subgroups count from 1.
-    lanes_.try_emplace(ends, channel_->branch(0, {from, to}),
-                       options_for({from, to}, Call::Kind::kMessage));
+    lanes_.try_emplace(ends, channel_->branch(0, {from, to}), options);
   }
   return lanes_.at(ends);
 }

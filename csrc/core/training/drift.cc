@@ -1,8 +1,6 @@
 #include "core/training/drift.h"
 
 #include <cmath>
-#include <numeric>
-#include <string_view>
 
 #include "core/base/error.h"
 #include "core/base/hash.h"
@@ -12,7 +10,7 @@ namespace {
 
 constexpr uint64_t kInterval = 100;
 constexpr size_t kCompareBytes = 4 << 20;
-constexpr size_t kSamplePlaces = 8, kSampleBytes = 32;
+constexpr int kFeedsCompared = 4;
 
 // Relative to a tensor's largest value: what different processors' rounding can add up to
 // between two checks. Half floats are computed in float32, so they differ by a last bit at times.
@@ -35,7 +33,7 @@ void take_from_first(Seat& seat, Call call, T* values, size_t count) {
   seat.run(call, Buffer(values, count * sizeof(T)));
 }
 
-// Leaves a flag above zero on all replicas if any had set it.
+// Leaves in each flag the number of replicas that had set it.
 void share_flags(Seat& seat, Call call, std::vector<float>& flags) {
   call.dtype = DType::kFloat32;
   seat.run(call, Buffer(flags.data(), flags.size() * sizeof(float)));
@@ -75,38 +73,72 @@ void DriftCheck::count_step() {
   is_due_ |= steps_ < kInterval ? (steps_ & (steps_ - 1)) == 0 : steps_ % kInterval == 0;
 }
 
-std::vector<Tensor> DriftCheck::samples_of(const std::vector<Tensor>& variables) {
-  std::vector<Tensor> samples;
-  samples.reserve(kSamplePlaces * variables.size());
-  for (const Tensor& tensor : variables) {
-    const size_t bytes = std::min(kSampleBytes, tensor.bytes);
-    for (size_t place = 0; place < kSamplePlaces; ++place) {
-      char* const data = tensor.data + (tensor.bytes - bytes) * place / (kSamplePlaces - 1);
-      samples.push_back({data, bytes, DType::kByte, nullptr, tensor.device});
-    }
+bool DriftCheck::note_feed(uint64_t hash) {
+  if (feeds_ == kFeedsCompared) return false;
+  fed_ = mix(fed_, hash);
+  return ++feeds_ < kFeedsCompared;
+}
+
+void DriftCheck::note_update(const Tensors& variables) {
+  after_update_ = engine_.checksums(variables, Engine::Extent::kSample);
+}
+
+void DriftCheck::offer_sample(uint64_t step, const Tensors& variables) {
+  const std::vector<uint64_t> own = engine_.checksums(variables, Engine::Extent::kSample);
+  uint64_t sample = 0;
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (after_update_.empty() || own[i] != after_update_[i]) sample = mix(sample + i, own[i]);
   }
-  return samples;
+  seat_.channel().tally().add_sample(step, sample);
+  sampled_step_ = step;
+  sampled_ = variables;
 }
 
-uint64_t DriftCheck::hash_of(const Tensor* first, const Tensor* last) {
-  return std::accumulate(first, last, uint64_t{0}, [](uint64_t hash, const Tensor& each) {
-    return mix(hash, std::hash<std::string_view>()({each.data, each.bytes}));
-  });
+void DriftCheck::heed_samples() {
+  const uint64_t step = std::exchange(sampled_step_, 0);
+  const Tensors variables = std::exchange(sampled_, {});
+  if (seat_.channel().tally().known(step) == Tally::kUnequal) compare(step, variables);
 }
 
-bool DriftCheck::compare(Seat& seat, uint64_t step, const std::vector<Tensor>& variables) {
+bool DriftCheck::compare_if_due(uint64_t step, const Tensors& variables) {
+  if (!is_due_ || seat_.replicas() == 1) return false;
+  compare(step, variables);
+  return true;
+}
+
+void DriftCheck::compare(uint64_t step, const Tensors& variables) {
+  is_due_ = true;
   Call call{Call::Kind::kDriftCheck};
+  call.op = Op::kSum;
   call.step = step;
-  std::vector<uint64_t> own;
-  for (const Tensor& tensor : variables) {
-    own.push_back(std::hash<std::string_view>()({tensor.data, tensor.bytes}));
-  }
+  std::vector<uint64_t> own = engine_.checksums(variables, Engine::Extent::kWhole);
+  own.push_back(fed_);
   std::vector<uint64_t> first = own;
-  take_from_first(seat, call, first.data(), first.size());
+  take_from_first(seat_, call, first.data(), first.size());
   std::vector<float> suspect(own.size());
-  for (size_t i = 0; i < own.size(); ++i) suspect[i] = own[i] != first[i];
-  share_flags(seat, call, suspect);
+  for (size_t i = 0; i < variables.size(); ++i) suspect[i] = own[i] != first[i];
+  // The last one counts the replicas that have been fed what the first has.
+  const bool compares_feeds = feeds_ == kFeedsCompared && !std::exchange(has_compared_feeds_, true);
+  suspect.back() = compares_feeds && own.back() == first.back();
+  share_flags(seat_, call, suspect);
+  if (suspect.back() == seat_.replicas() && seat_.replica() == 0) {
+    log(text("all ", seat_.replicas(), " replicas were fed the same data in their first ",
+             kFeedsCompared, " runs, so the job learns no more than one would. Give each its own ",
+             "share: batch[plan.rank :: plan.size], a DistributedBatchSampler, or its own files."));
+  }
+  suspect.pop_back();
+  if (std::any_of(suspect.begin(), suspect.end(), [](float flag) { return flag > 0; })) {
+    engine_.on_host(variables, [&](const Tensors& values) {
+      judge(call, values, suspect);
+      return true;
+    });
+  }
+  is_due_ = false;
+  were_equal_ = true;
+}
 
+void DriftCheck::judge(const Call& call, const Tensors& variables,
+                       const std::vector<float>& suspect) {
   std::vector<size_t> to_mend;
   for (size_t turn = 0; turn < variables.size(); ++turn) {
     // Constants first: if the learning rate differs, it is why the parameters do.
@@ -114,31 +146,29 @@ bool DriftCheck::compare(Seat& seat, uint64_t step, const std::vector<Tensor>& v
     if (suspect[i] == 0) continue;
     const Tensor& tensor = variables[i];
     const bool was_updated = i < trained_ && were_equal_ && tensor.dtype != DType::kByte;
-    std::vector<float> apart(seat.replicas());
-    apart[seat.replica()] =
-        differs_from_first(seat, call, tensor, was_updated ? rounding_allowance(tensor.dtype) : 0);
-    share_flags(seat, call, apart);
+    std::vector<float> apart(seat_.replicas());
+    apart[seat_.replica()] =
+        differs_from_first(seat_, call, tensor, was_updated ? rounding_allowance(tensor.dtype) : 0);
+    share_flags(seat_, call, apart);
     const auto odd = std::find_if(apart.begin(), apart.end(), [](float flag) { return flag > 0; });
     if (odd != apart.end()) {
       throw CommunicationError(text(
           "the replicas have drifted apart: before step ", call.step, ", `", names_.at(i),
-          "` differs between ", seat.name(seat.first_active()), " and ",
-          seat.name(odd - apart.begin()),
+          "` differs between ", seat_.name(seat_.first_active()), " and ",
+          seat_.name(odd - apart.begin()),
           ". After one rank has loaded or set weights, call broadcast_parameters(plan) on every "
-          "rank. Step a learning-rate scheduler on every rank alike."));
+          "rank; in a fleet script, plan_of() is the plan. Step a learning-rate scheduler on every "
+          "rank alike, and give all the same optimizer."));
     }
     if (was_updated) to_mend.push_back(i);
   }
 
-  for (size_t i : to_mend) take_from_first(seat, call, variables[i].data, variables[i].bytes);
-  if (!to_mend.empty() && !std::exchange(warned_, true)) {
+  for (size_t i : to_mend) take_from_first(seat_, call, variables[i].data, variables[i].bytes);
+  if (!to_mend.empty() && !std::exchange(has_mended_, true)) {
     log(text(
         "`", names_.at(to_mend[0]), "` differed between ranks by rounding alone, as it can on ",
         "hosts with different processors. Rank 0's values are taken, now and whenever it recurs."));
   }
-  is_due_ = false;
-  were_equal_ = true;
-  return !to_mend.empty();
 }
 
 }  // namespace pdc

@@ -23,6 +23,9 @@ class Engine {
   // For what is rare or small. `work` gets the same values in the host's memory, and returns
   // whether it has changed any.
   virtual void on_host(const Tensors& tensors, const std::function<bool(const Tensors&)>& work) = 0;
+  // One for each tensor. Where reading is cheap, a sample may be the whole.
+  enum class Extent { kSample, kWhole };
+  virtual std::vector<uint64_t> checksums(const Tensors& tensors, Extent extent) = 0;
   // A counter is one int64, which only we change.
   virtual int64_t count_in(const Tensor& counter) = 0;
   virtual void set_count(const Tensor& counter, int64_t count) = 0;

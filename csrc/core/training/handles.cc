@@ -101,6 +101,19 @@ void close_replica(int64_t handle) {
   lock.unlock();
 }
 
+void close_plan(const std::string& key) {
+  if (is_forked_child()) return;
+  std::vector<std::shared_ptr<Replica>> closing;  // once the lock is released
+  std::lock_guard lock(process().mutex);
+  auto& replicas = process().replicas;
+  for (auto entry = replicas.begin(); entry != replicas.end();) {
+    const bool is_its = entry->second.plan == &process().plans[key];
+    if (is_its) closing.push_back(std::move(entry->second.replica));
+    entry = is_its ? replicas.erase(entry) : std::next(entry);
+  }
+  process().plans.erase(key);
+}
+
 std::shared_ptr<Replica> find_replica(int64_t handle) { return find(handle, Stage::kStarted); }
 
 std::shared_ptr<Replica> find_replica_for_step(int64_t handle) {

@@ -22,6 +22,8 @@ struct Membership {
 // Joins the job. Returns a handle, above zero.
 int64_t open_replica(const Membership& membership);
 void close_replica(int64_t handle);
+// Closes all replicas of a plan whose programs are gone.
+void close_plan(const std::string& key);
 // Throws an error that says what to do, unless the handle is an open one.
 std::shared_ptr<Replica> find_replica(int64_t handle);
 // Like find_replica(), and notes that the plan has reached its first step.

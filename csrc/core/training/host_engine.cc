@@ -1,4 +1,5 @@
 // The engine for tensors in the host's memory, which travel through shared memory and Gloo.
+#include "core/kernels/checksum.h"
 #include "core/training/engine.h"
 
 namespace pdc {
@@ -11,6 +12,13 @@ class HostEngine : public Engine {
   int device() const override { return Tensor::kHost; }
   void on_host(const Tensors& tensors, const std::function<bool(const Tensors&)>& work) override {
     work(tensors);
+  }
+  std::vector<uint64_t> checksums(const Tensors& tensors, Extent extent) override {
+    const auto of = extent == Extent::kWhole ? checksum : sampled_checksum;
+    std::vector<uint64_t> sums;
+    sums.reserve(tensors.size());
+    for (const Tensor& each : tensors) sums.push_back(of(each.data, each.bytes));
+    return sums;
   }
   int64_t count_in(const Tensor& counter) override { return *counter.values<int64_t>(); }
   void set_count(const Tensor& counter, int64_t count) override {

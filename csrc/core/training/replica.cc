@@ -1,6 +1,9 @@
 #include "core/training/replica.h"
 
+#include <numeric>
+
 #include "core/base/error.h"
+#include "core/base/hash.h"
 
 namespace pdc {
 namespace {
@@ -13,7 +16,7 @@ constexpr double kLargestAdamStep = 10;
 Replica::Replica(Seat seat, const Options& options)
     : seat_(std::move(seat)),
       engine_(options.make_engine(seat_, options.buckets)),
-      drift_(options.watched, options.trained),
+      drift_(seat_, *engine_, options.watched, options.trained),
       accumulate_steps_(options.accumulate_steps),
       op_(options.sums ? Op::kSum : Op::kMean),
       buckets_(options.buckets) {}
@@ -103,23 +106,38 @@ void Replica::resume(uint64_t steps, const std::vector<std::string_view>& sums) 
   drift_.restart();
 }
 
-void Replica::compare_if_due(uint64_t step, const std::vector<Tensor>& watched) {
-  if (!drift_.is_due(seat_)) return;
-  engine_->on_host(watched,
-                   [&](const auto& values) { return drift_.compare(seat_, step, values); });
+void Replica::check_drift(uint64_t step, const std::vector<Tensor>& watched) {
+  if (seat_.replicas() == 1 || drift_.compare_if_due(step, watched)) return;
+  drift_.offer_sample(step, watched);
+  // A step that has used up its sums or a momentum could not be taken back, and a device's
+  // transfers carry no calls. So those ask now, and all others with their first transfer.
+  if (accumulate_steps_ == 1 && rules_.empty() && device() == Tensor::kHost) return;
+  seat_.run({Call::Kind::kDriftCheck, DType::kByte, -1, -1, Op::kSum, step}, {});
+  drift_.heed_samples();
+}
+
+void Replica::heed_samples() {
+  try {
+    drift_.heed_samples();
+  } catch (const CommunicationError&) {
+    // Nothing has been updated. With the step taken back, a broadcast can mend the drift.
+    for (int bucket : std::exchange(under_way_, {})) finish_transfer(bucket);
+    if (compresses()) engine_->end_packed_step(true);
+    is_spoiled_ = has_overflowed_ = false;
+    close_step();
+    --step_;
+    throw;
+  }
 }
 
 void Replica::settle(const Call& call, const std::vector<Tensor>& watched,
                      const std::vector<Tensor>& state) {
-  std::vector<Tensor> all = DriftCheck::samples_of(watched);
-  const size_t samples = all.size();
-  all.insert(all.end(), state.begin(), state.end());
-  engine_->on_host(all, [&](const std::vector<Tensor>& values) {
-    const uint64_t sample = DriftCheck::hash_of(values.data(), values.data() + samples);
-    sharded_->settle(call, {values.begin() + samples, values.end()}, sample, [&] {
-      drift_.make_due();
-      compare_if_due(call.step, watched);
-    });
+  // The step makes the parameters equal again, so a change to any value must show before it.
+  const auto extent = seat_.replicas() > 1 ? Engine::Extent::kWhole : Engine::Extent::kSample;
+  const std::vector<uint64_t> sums = engine_->checksums(watched, extent);
+  const uint64_t all = std::accumulate(sums.begin(), sums.end(), uint64_t{0}, mix);
+  engine_->on_host(state, [&](const std::vector<Tensor>& values) {
+    sharded_->settle(call, values, all, [&] { drift_.compare(call.step, watched); });
     return false;
   });
 }
@@ -127,16 +145,15 @@ void Replica::settle(const Call& call, const std::vector<Tensor>& watched,
 void Replica::begin_step(const std::vector<Tensor>& watched, const std::vector<Tensor>& state) {
   open_step();
   // Runs that only accumulate send nothing, so the check comes with those that update.
-  if ((step_ + 1) % accumulate_steps_ == 0) {
+  if (const uint64_t step = step_ + 1; step % accumulate_steps_ == 0) {
     drift_.count_step();
     if (join_) join_->begin_round(true, accumulate_steps_);
     try {
-      compare_if_due(step_ + 1, watched);
       if (sharded_) {
-        // One sharded step makes the parameters equal again, so a drift cannot wait to be found.
-        Call call{Call::Kind::kDriftCheck};
-        call.step = step_ + 1;
-        settle(call, watched, state);
+        drift_.compare_if_due(step, watched);
+        settle({Call::Kind::kDriftCheck, DType::kByte, -1, -1, Op::kMean, step}, watched, state);
+      } else {
+        check_drift(step, watched);
       }
     } catch (const CommunicationError&) {
       close_step();  // nothing is under way, so a broadcast can mend a drift
@@ -163,14 +180,21 @@ void Replica::start(int index, std::vector<Tensor> gradients) {
   if (sharded_ && sharded_->scatters(index)) {
     return sharded_->start(call, std::move(gradients), waiting_for(index));
   }
+  under_way_.insert(index);
   if (compresses()) return engine_->start_packed(call, std::move(gradients), waiting_for(index));
   call.dtype = gradients.front().dtype;
   engine_->start(call, std::move(gradients), waiting_for(index));
 }
 
+void Replica::finish_transfer(int index) {
+  compresses() ? engine_->wait_packed(index) : engine_->wait(index);
+}
+
 void Replica::wait(int index) {
   if (!runs_optimizer()) return;
-  compresses() ? engine_->wait_packed(index) : engine_->wait(index);
+  under_way_.erase(index);
+  finish_transfer(index);
+  heed_samples();
 }
 
 void Replica::share_overflow(const Tensor& has_overflowed) {
@@ -261,6 +285,7 @@ std::vector<Tensor> Replica::gather_rows(int table, const std::vector<Tensor>& r
   if (join_) join_->announce({Join::Notice::What::kRows, call_in_step(Call::Kind::kJoin, table)});
   const std::vector<Tensor> all =
       tables_[table].gather(seat_, call_for_rows(step_), share_of_a_run());
+  heed_samples();
   for (size_t i = 1; compresses() && i < all.size(); i += 2) {
     with_float_type(all[i].dtype, [&](auto type) {
       is_spoiled_ |= !are_finite(all[i].values<decltype(type)>(), all[i].count());
@@ -274,6 +299,7 @@ void Replica::gather_turns(const std::vector<Tensor>& gradients) {
     turns_.gather(seat_, call_in_step(Call::Kind::kAllGather), values);
     return false;
   });
+  heed_samples();
 }
 
 void Replica::take_turn(int turn, const std::vector<Tensor>& gradients) {
@@ -302,18 +328,22 @@ void Replica::end_local_step(const Tensor& counter, const Schedule& schedule,
   if (!schedule.meets_after(steps)) return close_step();
   if (join_) join_->begin_round(true, 1);
   const LocalState state = local_state(std::move(parameters));
-  try {
-    // The parameters differ by now, but where they started from must not.
-    constants.insert(constants.end(), state.snapshots.begin(), state.snapshots.end());
-    compare_if_due(step_, constants);
-  } catch (const CommunicationError&) {
-    close_step();
-    throw;
-  }
+  // The parameters differ by now, but where they started from must not.
+  constants.insert(constants.end(), state.snapshots.begin(), state.snapshots.end());
   const bool is_packed = warmup_steps_ && past_warm_up > 0 && steps > *warmup_steps_;
   const Call call = call_in_step(Call::Kind::kMeeting);
+  const auto closing_on_drift = [&](auto check) {
+    try {
+      check();
+    } catch (const CommunicationError&) {
+      close_step();
+      throw;
+    }
+  };
+  closing_on_drift([&] { check_drift(step_, constants); });
   if (join_) join_->announce({Join::Notice::What::kMeeting, call});
   engine_->meet(call, state, past_warm_up > 0 ? schedule.outer : OuterOptimizer(), is_packed);
+  closing_on_drift([&] { drift_.heed_samples(); });
   close_step();
 }
 

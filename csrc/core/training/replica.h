@@ -3,6 +3,7 @@
 #include <any>
 #include <atomic>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,7 @@ class Replica {
   ~Replica() { engine_->close(); }
 
   Seat& seat() { return seat_; }
+  DriftCheck& drift() { return drift_; }
   int device() const { return engine_->device(); }
 
   // Between steps.
@@ -111,7 +113,9 @@ class Replica {
 
  private:
   bool compresses() const { return update_is_due() && warmup_steps_ && engine_->is_warm(); }
-  void compare_if_due(uint64_t step, const std::vector<Tensor>& watched);
+  void check_drift(uint64_t step, const std::vector<Tensor>& watched);
+  void heed_samples();
+  void finish_transfer(int bucket);
   void settle(const Call& call, const std::vector<Tensor>& watched,
               const std::vector<Tensor>& state);
   Team::Waiting waiting_for(int bucket) const;
@@ -142,6 +146,7 @@ class Replica {
   // Of this step.
   uint64_t step_began_ = 0;  // for the timeline
   bool has_overflowed_ = false, is_spoiled_ = false;
+  std::set<int> under_way_;  // buckets
   size_t masked_ = 0;
   LocalState local_;  // without the parameters, whose memory may change
   // Atomic, to notice a script that lets several threads into one scope.

@@ -1,3 +1,5 @@
+#include "core/kernels/checksum.h"
+#include "cuda/kernels/checksum.h"
 #include "cuda/kernels/outer_step.h"
 #include "cuda/training/engine.h"
 #include "cuda/training/own_update.h"
@@ -14,6 +16,23 @@ class DeviceEngine : public Engine {
   int device() const override { return fabric_.device().number; }
   void on_host(const Tensors& tensors, const Staging::Work& work) override {
     staging_.on_host(tensors, work);
+  }
+  std::vector<uint64_t> checksums(const Tensors& tensors, Extent) override {
+    std::vector<uint64_t> sums(tensors.size());
+    if (sums.empty()) return sums;
+    Tensors on_device = tensors;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i].device != Tensor::kHost) continue;
+      sums[i] = checksum(tensors[i].data, std::exchange(on_device[i].bytes, 0));
+    }
+    fabric_.finish();
+    const size_t bytes = sums.size() * sizeof(uint64_t);
+    uint64_t* const added = scratch_.take<uint64_t>(fabric_.stream(), sums.size());
+    carry(fabric_.stream(), sums.data(), added, bytes);
+    add_checksums(fabric_.stream(), on_device, added);
+    carry(fabric_.stream(), added, sums.data(), bytes);
+    synchronize(fabric_.stream());
+    return sums;
   }
   // There is only LocalSGD's.
   int64_t count_in(const Tensor& counter) override {

@@ -82,6 +82,9 @@ inline void __syncthreads() { simulator::meet_block(); }
 inline void __syncwarp() { simulator::gather_in_warp(0); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned atomicAdd(unsigned* sum, unsigned value) { return (*sum += value) - value; }
+inline void atomicAdd(unsigned long long* sum, unsigned long long value) {
+  *reinterpret_cast<uint64_t*>(sum) += value;
+}
 
 template <typename T>
 T __shfl_xor_sync(unsigned, T own, int mask) {

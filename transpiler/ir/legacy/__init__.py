@@ -10,9 +10,8 @@ import paddle
 from ...errors import TranspileError
 from ..adapter import IN_CONTROL_FLOW, NO_OPERAND, Program
 from ..graph import Graph, TensorType
-from ..writer import Writer
+from ..writer import OpType, Writer
 from . import reader
-from .datasets import guard_train_from_dataset
 from .writer import LegacyWriter
 
 
@@ -28,6 +27,15 @@ class LegacyAdapter:
         return {
             name for name, op in last.items() if op.type == "fill_constant" and not op.attr("value")
         }
+
+    def replaces_variables(self, program: Program) -> bool:
+        return False
+
+    def has_op(self, program: Program, type_: OpType) -> bool:
+        return any(op.type == type_.value for op in program.global_block().ops)
+
+    def digest(self, program: Program) -> int:
+        return hash(program.desc.cached_hash_str())
 
     def feeds(self, main: Program) -> dict[str, Any]:
         variables = main.global_block().vars
@@ -52,7 +60,6 @@ class LegacyAdapter:
 
     @contextmanager
     def writing(self, program: Program) -> Iterator[Writer]:
-        guard_train_from_dataset()
         yield LegacyWriter(program)
         # Otherwise an executor that has run the program may keep its old form.
         program.desc.cached_hash_str()

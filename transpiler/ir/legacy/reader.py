@@ -11,7 +11,17 @@ import paddle
 from paddle.base import core
 
 from ..adapter import Program
-from ..graph import COLLECTIVES, VARYING, Graph, Kind, Op, TensorType, Var, slot_name
+from ..graph import (
+    COLLECTIVES,
+    RANGE_TRACKERS,
+    VARYING,
+    Graph,
+    Kind,
+    Op,
+    TensorType,
+    Var,
+    slot_name,
+)
 from ..writer import RING
 
 VarType = core.VarDesc.VarType
@@ -94,6 +104,9 @@ class _Reader:
             self.graph.variables[name] = var
         return var
 
+    def _lasts(self, name: str) -> bool:
+        return bool(getattr(self._declared.get(name), "persistable", False))
+
     def _slots(self, desc: Any) -> dict[str, list[Var]]:
         return {
             slot_name(slot): [self._var(name, True) for name in desc.input(slot)]
@@ -118,13 +131,20 @@ class _Reader:
             return op
         slots = self._slots(desc)
         op.inputs = [var for slot in slots.values() for var in slot]
-        op.outputs = [self._var(name, False) for name in desc.output_arg_names()]
+        # These add to what they write, even where they do not list it as an input.
+        tracks_range = type_ in RANGE_TRACKERS
+        written = desc.output_arg_names()
+        if type_ == "hierarchical_sigmoid":  # it lists its weight too, for parameter servers
+            written = [name for name in written if name not in desc.input("W")]
+        op.outputs = [self._var(name, tracks_range and self._lasts(name)) for name in written]
         if "param" in slots and "grad" in slots:
             op.updates = tuple(zip(slots["param"], slots["grad"], strict=True))
             op.masters = tuple(slots.get("masterparam", ()))
             op.needs_last_row = type_ in ("adam", "adamw") and not desc.attr("lazy_mode")
         elif "batch_norm" in type_ and not op.backward:
             op.statistics = (*slots["mean"], *slots["variance"])
+        elif tracks_range:
+            op.statistics = tuple(var for var in op.outputs if var.persists)
         elif type_.startswith("lookup_table") and op.backward:
             op.looks_up_rows = op.outputs[0].sparse
         elif type_ in COLLECTIVES:
@@ -135,7 +155,7 @@ class _Reader:
         block = self._program.block(desc._block_attr_id("sub_block"))
         # It may not run at all, so what it writes may keep an earlier value.
         for name in (name for each in block.ops for name in each.output_arg_names):
-            if name not in block.vars and getattr(self._declared.get(name), "persistable", False):
+            if name not in block.vars and self._lasts(name):
                 op.inputs.append(self._var(name, True))
         if op.type == "if":
             op.condition = self._var(desc.input("Cond")[0], True)

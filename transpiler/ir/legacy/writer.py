@@ -42,6 +42,7 @@ _SETTERS = {
 }
 # clone(for_test=True) and save_inference_model() drop ops with this role.
 _ROLE = int(core.op_proto_and_checker_maker.OpRole.Optimize)
+NAME_SCOPE = "/paddle_collective/"  # tells the ops that we have added from the script's
 
 _numbers = itertools.count()
 
@@ -86,6 +87,7 @@ class LegacyWriter:
         for name, value in attributes.items():
             getattr(desc, _SETTERS[types[name]])(name, value)
         desc._set_int32_attr("op_role", role)
+        desc._set_str_attr("op_namescope", NAME_SCOPE)
         desc.check_attrs()
 
     def _new_var(self, dtype: Any, type_: Any = DENSE) -> str:
@@ -167,13 +169,17 @@ class LegacyWriter:
 
     def repeat(self, ops: Sequence[Op]) -> None:
         for op in ops:
-            self._copy(self._ops[op.address])
+            self._copy(self._ops[op.address]).desc._set_str_attr("op_namescope", NAME_SCOPE)
 
     def zeros_instead_of(self, op: Op, type_: TensorType) -> Var:
         self._fill(op.outputs[0].address, type_, 0)
         return op.outputs[0]
 
     def remove(self, ops: Sequence[Op]) -> None:
+        for gather in (op for op in ops if op.type == OpType.GATHER_ROWS):
+            for own, gathered in zip(gather.inputs[1:], gather.outputs[1:], strict=True):
+                for reader in gathered.readers:
+                    self._ops[reader.address]._rename_input(gathered.address, own.address)
         LegacyWriter(framework.Program())._take(self._ops[op.address] for op in ops)
 
     def drop_initialisers(self, names: Collection[str]) -> None:
@@ -240,9 +246,10 @@ class LegacyWriter:
         )
         return value
 
-    def update_is_due(self, handle: Var) -> Var:
+    def update_is_due(self, handle: Var, by_optimizer: bool) -> Var:
         due = self._new_var(VarType.BOOL)
-        self._add(OpType.UPDATE_IS_DUE.value, {"Handle": [handle.address]}, {"Due": [due]})
+        slots = {"Handle": [handle.address]}, {"Due": [due]}
+        self._add(OpType.UPDATE_IS_DUE.value, *slots, by_optimizer=by_optimizer)
         return Var(due)
 
     def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
@@ -264,6 +271,11 @@ class LegacyWriter:
     def assign(self, source: Var, target: Var) -> None:
         self._add("assign", {"X": [source.address]}, {"Out": [target.address]})
 
+    def copy(self, source: Var) -> Var:
+        copy = Var(self._like(source))
+        self.assign(source, copy)
+        return copy
+
     def _fill(self, name: str, type_: TensorType, value: float) -> None:
         declared = {"dtype": int(_dtype(type_.dtype)), "shape": list(type_.shape)}
         # `value` alone has only 32 bits.
@@ -282,11 +294,7 @@ class LegacyWriter:
 
     def _typed(self, var: Var) -> str:
         """Paddle 3 asks the operands of arithmetic for their dtypes, and a hidden one has none."""
-        if var.address not in self._hidden_dtypes:
-            return str(var.address)
-        copy = self._like(var)
-        self.assign(var, Var(copy))
-        return copy
+        return str((self.copy(var) if var.address in self._hidden_dtypes else var).address)
 
     def reshape(self, tensor: Var, shape: tuple[int, ...]) -> Var:
         outputs = {"Out": [self._like(tensor)], "XShape": [self._like(tensor)]}

@@ -10,7 +10,7 @@ import paddle
 from ...errors import TranspileError
 from ..adapter import IN_CONTROL_FLOW, NO_OPERAND, Program
 from ..graph import Graph, TensorType
-from ..writer import Writer
+from ..writer import OpType, Writer
 from . import reader, writer
 
 
@@ -27,6 +27,16 @@ class PirAdapter:
         return {
             name for name, op in sources if op.name() == "pd_op.full" and not op.attrs()["value"]
         }
+
+    def replaces_variables(self, program: Program) -> bool:
+        ops = program.global_block().ops
+        return any(op.name() == "builtin.shadow_output" for op in ops) and not self.feeds(program)
+
+    def has_op(self, program: Program, type_: OpType) -> bool:
+        return any(op.name() == f"custom_op.{type_.value}" for op in program.global_block().ops)
+
+    def digest(self, program: Program) -> int:
+        return hash(str(program))
 
     def feeds(self, main: Program) -> dict[str, Any]:
         values = (op.result(0) for op in main.global_block().ops if op.name() == "pd_op.data")

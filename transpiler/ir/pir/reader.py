@@ -12,12 +12,23 @@ import paddle
 from paddle.base.libpaddle import pir
 
 from ..adapter import Program
-from ..graph import COLLECTIVES, VARYING, Graph, Kind, Op, TensorType, Var, slot_name
+from ..graph import (
+    COLLECTIVES,
+    RANGE_TRACKERS,
+    VARYING,
+    Graph,
+    Kind,
+    Op,
+    TensorType,
+    Var,
+    slot_name,
+)
 from ..writer import RING
 
 # The attribute that holds the variable's name, for ops that declare one and ops that set one.
 _DECLARATIONS = {"builtin.parameter": "parameter_name", "pd_op.data": "name", "pd_op.feed": "name"}
 _SETTERS = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
+_STATISTICS = frozenset({"mean", "variance", "in_scale", "in_accum", "in_state"})
 
 
 class _Signature(NamedTuple):
@@ -121,7 +132,9 @@ class _Reader:
                 results = [_new_var(position, index)]
             self._vars[result.hash()] = results
             op.outputs += results
-        op.backward = op.type.endswith("_grad")
+        # Where Paddle has decomposed a gradient op, the parts remember it.
+        whole = native.str_attr("comp_op_name") if native.has_attr("comp_op_name") else ""
+        op.backward = op.type.endswith("_grad") or whole.removesuffix("_").endswith("_grad")
         self._last_op = op
 
         if signature.update:
@@ -130,11 +143,9 @@ class _Reader:
             op.masters = () if signature.master is None else tuple(operands[signature.master])
         elif op.type in COLLECTIVES:
             op.on_our_ring = native.int_attr("ring_id") == RING
-        elif "batch_norm" in name and not op.backward:
+        elif ("batch_norm" in name or op.type in RANGE_TRACKERS) and not op.backward:
             slots = zip(native.get_input_names(), operands, strict=False)
-            op.statistics = tuple(
-                v for slot, vs in slots if slot in ("mean", "variance") for v in vs
-            )
+            op.statistics = tuple(v for slot, vs in slots if slot in _STATISTICS for v in vs)
         elif name in _SETTERS:
             target = self.graph.variables.get(native.str_attr(_SETTERS[name]))
             op.outputs += [target] if target else []

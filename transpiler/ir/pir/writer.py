@@ -202,14 +202,18 @@ class PirWriter:
         token.stop_gradient, value.stop_gradient = True, operand.stop_gradient
         return value
 
-    def update_is_due(self, handle: Var) -> Var:
-        return Var(_C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, handle.address)[0])
+    def update_is_due(self, handle: Var, by_optimizer: bool) -> Var:
+        [due] = _C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, handle.address, by_optimizer)
+        return Var(due)
 
     def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
         raise NotImplementedError("the reader finds no sparse gradients in PIR")
 
     def assign(self, source: Var, target: Var) -> None:
         _C_ops.assign_out_(self._value(source), self._value(target))
+
+    def copy(self, source: Var) -> Var:
+        return Var(_C_ops.assign(self._value(source)))
 
     def full(self, type_: TensorType, value: float) -> Var:
         place = paddle.base.core.Place()  # the executor's

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 
 from ....ops._core import steps_begun
@@ -15,7 +14,7 @@ from ...lowering.lowering import OUTER_VELOCITY_KEY, SNAPSHOT_KEY, handle_name
 from ...plan import Plan
 from ..programs import executor_for, require_plan
 from ..replicas import open_replicas
-from .store import Array
+from ..scopes import has_value, read
 
 SHARED = "shared"
 
@@ -77,7 +76,13 @@ class Job:
 
     @property
     def model(self) -> dict[str, str]:
-        return {each.name: str(each.type) for each in self.decisions.variables}
+        shared = (e for e in self.decisions.variables if e.name not in self.decisions.unshared)
+        return {each.name: str(each.type) for each in shared}
+
+    def model_as_in(self, saved: dict[str, str]) -> dict[str, str]:
+        """A checkpoint may be older than what the program has gained since `transpile()`."""
+        missing = self.decisions.gained - saved.keys()
+        return {name: type_ for name, type_ in self.model.items() if name not in missing}
 
     @property
     def sharded(self) -> dict[str, TensorType]:
@@ -105,12 +110,3 @@ class Job:
             for each in self.decisions.variables
             if each.type.elements and each.role is not Role.SHARDED
         }
-
-
-def has_value(scope: Any, name: str) -> bool:
-    variable = scope.find_var(name)
-    return variable is not None and bool(variable.get_tensor()._is_initialized())
-
-
-def read(scope: Any, name: str) -> Array:
-    return np.array(scope.find_var(name).get_tensor())

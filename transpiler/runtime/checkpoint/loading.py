@@ -1,5 +1,6 @@
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from ...analysis import Role
 from ...errors import CheckpointError
 from ...ir.graph import TensorType
 from ...plan import Plan
+from ..scopes import has_value
 from . import store, surroundings
 from .dtypes import narrowed, stored_as, widened
-from .job import SHARED, Job, has_value, owner_name
+from .job import SHARED, Job, owner_name
 from .shards import ShardLoader, is_state
 from .store import Array, Stored
 from .together import together
@@ -116,7 +118,7 @@ class _Load:
 
     def _require_fit(self) -> None:
         job, saved, path = self._job, self._saved, self._stored.manifest
-        model, trained = job.model, job.decisions.with_role(Role.TRAINED)
+        model, trained = job.model_as_in(saved["model"]), job.decisions.with_role(Role.TRAINED)
         for name in (*trained, *model, *saved["model"]):
             there, here = (each.get(name, "absent") for each in (saved["model"], model))
             if there != here:
@@ -170,12 +172,16 @@ class _Load:
         job, variables = self._job, {}
         for key, (name, role) in (job.shared | job.local).items():
             if role is None and key not in tensors:
-                # This plan has an outer optimizer or peers, and the old one had none.
-                parameter = self._checked(tensors, f"variable/{key.partition('/')[2]}", None)
+                # This plan has an outer optimizer, peers or shared statistics, unlike the old.
+                of = f"variable/{key.partition('/')[2]}"
+                first = {} if self._is_resized else self._stored.tensors(owner_name(0), of.__eq__)
+                parameter = self._checked(tensors | first, of, None)
                 variables[name] = parameter if key.startswith("snapshot") else 0 * parameter
             # A replica that is new has counted nothing.
             elif role is Role.COUNTER and replica >= self._saved["replicas"]:
                 continue
+            elif name in job.decisions.gained and name not in self._saved["model"]:
+                variables |= {name: self._checked(tensors, key, role)} if key in tensors else {}
             elif key in tensors or (role in _ALWAYS_SAVED and has_value(job.scopes[0], name)):
                 variables[name] = self._checked(tensors, key, role)
         if rate := surroundings.unscheduled_rate(job.plan.main_program, self._saved["scheduler"]):
@@ -186,6 +192,13 @@ class _Load:
 
     def apply(self) -> dict[str, Any]:
         job = self._job
+        if missing := sorted(job.model.keys() - self._saved["model"].keys()):
+            warnings.warn(
+                f"paddle-collective: {self._stored.manifest} has no `{missing[0]}`, which the "
+                "program gained after transpile(). All such variables keep their present values.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         self._shards.apply()
         surroundings.restore_scheduler(job.plan.main_program, self._saved["scheduler"])
         for scope, place, variables in zip(job.scopes, job.places, self._variables, strict=True):

@@ -8,8 +8,9 @@ from typing import Any
 from ....ops.cluster import whole_number
 from ...errors import CheckpointError
 from ...plan import Plan
+from ..scopes import has_value, read
 from . import store, surroundings
-from .job import SHARED, Job, Kept, has_value, owner_name, read
+from .job import SHARED, Job, Kept, owner_name
 from .shards import settle, shard_tensors
 from .together import together
 from .unsent import describe_codec, unsent_tensors
@@ -97,7 +98,8 @@ def _require_same_model(job: Job, directory: Path) -> None:
         raise CheckpointError(f"{directory} is itself a checkpoint. Save to the folder above it.")
     for newest in store.finished(directory)[-1:]:
         with suppress(store.DamagedError):
-            if store.Stored(newest).content["model"] != job.model:
+            saved = store.Stored(newest).content["model"]
+            if saved != job.model_as_in(saved):
                 raise CheckpointError(
                     f"{newest} is a checkpoint of another model. Give each a directory of its own."
                 )

@@ -13,8 +13,9 @@ from ....ops._core import copy_shard, fail_team, shard_ranges
 from ...analysis import Role
 from ...errors import CheckpointError
 from ..programs import executor_for, settling_program
+from ..scopes import read
 from .dtypes import narrowed, stored_as, widened
-from .job import Job, read
+from .job import Job
 from .store import PART_BYTES, Array, Part, Stored
 
 _PIECE_VALUES = 1 << 20

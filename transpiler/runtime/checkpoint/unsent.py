@@ -15,7 +15,8 @@ from ...errors import CheckpointError
 from ...ir.graph import TensorType
 from ...lowering.own_ops import CODEC_STATE_KEY, CODEC_STEPS_KEY
 from ...packing import codec_arguments, workers_of
-from .job import Job, owner_name, read
+from ..scopes import read
+from .job import Job, owner_name
 from .store import Array, Stored
 
 # Of the other kinds of piece, a member's first worker has the only one that counts.

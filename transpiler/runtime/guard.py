@@ -1,0 +1,197 @@
+"""Looks once at each program that an executor is about to run, so that no rank trains alone."""
+
+import functools
+import gc
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ...ops._core import Stage, note_caller, note_feed, stage_of
+from ...ops.cluster import under_launcher
+from ..analysis import Role, trained_alone
+from ..ir import Program, adapter_for
+from ..ir.executor import DEFAULT_SCOPE, as_run, is_cpu, notes_on, renew_key, watch_executors
+from ..ir.graph import Graph, Kind
+from ..ir.writer import OpType
+from ..lowering.lowering import handle_name
+from ..plan import Plan
+from . import changes
+from .between_steps import share_gained
+from .plans import attach, attached_to, live_plans
+from .scopes import handle_in
+
+_MAX_FORMS = 4096
+
+
+@dataclass
+class _Form:
+    """A program with its feed, fetch list and scope, which has been looked at."""
+
+    key: int  # for the executor's cache
+    handle: int | None  # while the drift check wants to know what is fed
+
+
+class _Guard:
+    def __init__(self) -> None:
+        self._forms: dict[object, _Form] = {}
+        self._renewals: Counter[int] = Counter()  # by scope
+        self._lock = threading.RLock()
+        # Whether the default scope is a job's, even with no plan in it.
+        self.claims_default_scope: Callable[[], bool] = lambda: False
+
+    def watch(self) -> None:
+        """Begin, or begin anew: what could run so far may now be wrong."""
+        watch_executors(self)
+        self._forms.clear()
+
+    def before_run(self, run: Any) -> Callable[[], None] | None:
+        which = run.key, type(run.program), type(run.place), threading.get_ident()
+        if (form := self._forms.get(which)) is None:
+            with self._lock:
+                return self._first_run(run, which)
+        run.key = form.key
+        if form.handle and not note_feed(form.handle, _hash_of(run.feed)):
+            form.handle = None
+        return None
+
+    def before_dataset(self, program: Program, scope: Any, place: Any, dataset: Any) -> None:
+        with self._lock:
+            plan = self._look(program, scope, place, is_editable=True)
+        if plan and (handle := handle_in(scope, plan)):
+            files = _hash_of({"files": sorted(dataset.filelist)})
+            while note_feed(handle, files):
+                pass
+
+    def _first_run(self, run: Any, which: object) -> Callable[[], None] | None:
+        note_caller()
+        program, scope = as_run(run.program), run.scope
+        ir, address = adapter_for(program), scope.raw_address()
+        notes = notes_on(program)
+        digest = ir.digest(program)
+        notes["last run"] = digest, scope
+        starting = [] if notes.get("between steps") else _started_by(program)
+        # A startup program leaves what was compiled before it with variables that are gone.
+        renews = ir.replaces_variables(program)
+        self._renewals[address] += renews
+        plan = None
+        if starting:
+            for each in starting:
+                _require_place(each, run.place)
+                each._scopes.add(address)
+            if any(each not in starting and each._scopes for each in live_plans()):
+                gc.collect()  # those that were dropped give back their threads and sockets
+        elif not notes.get("between steps"):
+            plan = self._look(program, scope, run.place, is_editable=program is run.program)
+            if ir.digest(program) != digest:
+                renew_key(run)
+                which = None
+        run.key = hash((run.key, self._renewals[address]))
+        if starting or renews or len(self._forms) >= _MAX_FORMS:
+            self._forms.clear()
+        handle = handle_in(scope, plan) if plan and run.feed else None
+        wants_feeds = handle and note_feed(handle, _hash_of(run.feed))
+        if which and not (starting or renews):
+            self._forms[which] = _Form(run.key, handle if wants_feeds else None)
+        return functools.partial(_after_start, starting, scope) if starting else None
+
+    def _look(self, program: Program, scope: Any, place: Any, is_editable: bool) -> Plan | None:
+        """Returns the plan whose ops it has."""
+        plans = live_plans()
+        if (plan := attached_to(program)) and plan._key and changes.is_verified(program):
+            _require_place(plan, place)
+            return plan
+        is_default = scope.raw_address() == DEFAULT_SCOPE.raw_address()
+        is_claimed = is_default and self.claims_default_scope()
+        if not (plans or is_claimed):
+            return None
+        graph = adapter_for(program).read(program)
+        if plan := _plan_behind(graph, plans):
+            _require_place(plan, place)
+            changes.prepare_to_run(plan, program, graph, is_editable)
+            attach(plan, program)
+            return plan
+        owners = [each for each in plans if _owns(each, scope, is_default)]
+        names = {name for each in owners for name in each._decisions.with_role(Role.TRAINED)}
+        if (owners or is_claimed) and (name := trained_alone(graph, names)):
+            raise RuntimeError(
+                f"this program would train `{name}` on this rank alone: it has none of "
+                "transpile()'s ops. It may be a clone or a CompiledProgram from before "
+                "transpile(), or have an optimizer that came later, or be pruned to some of its "
+                "optimizers. Call transpile() for every training program, after its last "
+                "minimize(); in a fleet script, give every optimizer to "
+                "fleet.distributed_optimizer(). To train alone on purpose, do so inside `with "
+                "paddle.static.scope_guard(paddle.static.Scope()):`, and load the weights there."
+            )
+        return None
+
+
+guard = _Guard()
+
+
+def _started_by(program: Program) -> list[Plan]:
+    """Those of whose startup programs this is one, or a copy that can join the job."""
+    plans = live_plans()
+    if own := [plan for plan in plans if plan._key and plan.startup_program is program]:
+        return own
+    ir = adapter_for(program)
+    if not (plans and ir.has_op(program, OpType.COMM_INIT)):
+        return []
+    names = ir.initialised_by(program)
+    return [plan for plan in plans if plan._key and handle_name(plan._key) in names]
+
+
+def _after_start(plans: list[Plan], scope: Any) -> None:
+    for plan in plans:
+        # A plan that a later one has replaced is still in the startup program.
+        if attached_to(plan.main_program) is plan:
+            share_gained(plan, scope)
+
+
+def _plan_behind(graph: Graph, plans: list[Plan]) -> Plan | None:
+    used = {var.name for op in graph.ops for var in op.inputs if var.kind is Kind.OURS}
+    uses_ring = any(each.on_our_ring for op in graph.ops for each in op.walk())
+    written = {name for name, var in graph.variables.items() if var.writers}
+    for plan in reversed(plans):
+        decisions = plan._decisions
+        if plan._key and handle_name(plan._key) in used:
+            return plan
+        if decisions.library and uses_ring and written >= set(decisions.filled(Role.TRAINED)):
+            return plan
+    return None
+
+
+def _owns(plan: Plan, scope: Any, is_default: bool) -> bool:
+    """A plan that has started nowhere is taken to be meant for the default scope."""
+    if plan._key is None or plan._decisions.replicas == 1:
+        return False
+    if scope.raw_address() in plan._scopes or scope.find_var(handle_name(plan._key)):
+        return True
+    has_started = plan._scopes or stage_of(plan._key) is not Stage.NOT_STARTED
+    return is_default and not has_started and under_launcher()
+
+
+def _require_place(plan: Plan, place: Any) -> None:
+    if is_cpu(place) == plan._is_for_cpu:
+        return
+    way_out = (
+        'Use Executor(paddle.CPUPlace()), or select the device first and use backend="auto".'
+        if plan._is_for_cpu
+        else "Use paddle.static.Executor() with no place. To train on the CPU, call "
+        'paddle.set_device("cpu") before transpile().'
+    )
+    raise RuntimeError(
+        f"the executor runs on {place}, but transpile() has chosen the backend "
+        f"{plan._decisions.backend}, for {'the CPU' if plan._is_for_cpu else 'a device'}. {way_out}"
+    )
+
+
+def _hash_of(feed: Mapping[str, Any]) -> int:
+    digest = xxhash.xxh3_64()
+    for name in sorted(feed):
+        digest.update(np.asarray(feed[name]).tobytes())
+    return digest.intdigest()

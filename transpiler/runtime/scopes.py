@@ -1,0 +1,25 @@
+"""Reads the variables of a scope."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..lowering.lowering import handle_name
+from ..plan import Plan
+
+
+def has_value(scope: Any, name: str) -> bool:
+    variable = scope.find_var(name)
+    return variable is not None and bool(variable.get_tensor()._is_initialized())
+
+
+def read(scope: Any, name: str) -> NDArray[Any]:
+    return np.array(scope.find_var(name).get_tensor())
+
+
+def handle_in(scope: Any, plan: Plan) -> int | None:
+    """None unless our own ops carry out the plan, and its startup program has run there."""
+    if plan._key is None or plan._decisions.library or not has_value(scope, handle_name(plan._key)):
+        return None
+    return int(read(scope, handle_name(plan._key)).item())
