@@ -7,15 +7,18 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 import platformdirs
+import xxhash
 
 _PACKAGE = Path(__file__).parent
 SOURCES = _PACKAGE / "csrc"
 _BUILD_SECONDS = 600
+_SEAL_BYTES = 16
 
 
 class BuildError(RuntimeError):
@@ -84,20 +87,35 @@ def cached_path(recipe: Recipe) -> Path:
 def build(recipe: Recipe) -> Path:
     library = cached_path(recipe)
     cache = library.parent
-    if os.path.exists(library):  # unlike Path.exists, also in a folder that is closed to us
+    if not (fault := fault_of(library)):
         return library
     try:
         cache.mkdir(parents=True, exist_ok=True)
         # All ranks start together: one compiles, and the others find its result.
         with filelock.FileLock(library.with_suffix(".lock"), timeout=_BUILD_SECONDS):
-            if not library.exists():
-                _compile(recipe, library)
+            if fault := fault_of(library):
+                _compile(recipe, library, fault)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(
-            f"cannot build paddle-collective's ops in {cache}: {error}. "
-            "Set PADDLE_COLLECTIVE_CACHE to a folder that you can write to."
+            f"cannot build paddle-collective's ops in {cache}, where {library.name} {fault}: "
+            f"{error}. Set PADDLE_COLLECTIVE_CACHE to a folder that you can write to."
         ) from error
     return library
+
+
+def fault_of(library: Path) -> str:
+    """Why it must be compiled, such as "is damaged"; empty if it can be loaded."""
+    try:
+        content = library.read_bytes()
+    except OSError:
+        # Unlike Path.exists, this also answers in a folder that is closed to us.
+        return "cannot be read" if os.path.exists(library) else "is not built yet"
+    return "" if content[-_SEAL_BYTES:] == _seal(content[:-_SEAL_BYTES]) else "is damaged"
+
+
+def _seal(code: bytes) -> bytes:
+    """Ends a library, where the dynamic loader ignores it, so one rename or copy carries both."""
+    return xxhash.xxh3_128_digest(code)
 
 
 def paddle_arguments() -> tuple[list[str], list[str]]:
@@ -132,26 +150,32 @@ def _cache_key(arguments: list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _compile(recipe: Recipe, library: Path) -> None:
-    compiler = recipe.compiler
-    if shutil.which(compiler[0]) is None:
+def _compile(recipe: Recipe, library: Path, fault: str) -> None:
+    compiler = recipe.compiler[0]
+    if shutil.which(compiler) is None:
         raise BuildError(
-            f"paddle-collective compiles its ops on first use, but found no `{compiler[0]}`. "
-            f"{recipe.missing}."
+            f"paddle-collective must compile its ops, because {library} {fault}, but found no "
+            f"`{compiler}`. {recipe.missing}."
         )
-    print(f"paddle-collective: compiling the ops, once, into {library}", file=sys.stderr)
-    unfinished = library.with_suffix(".unfinished")
-    done = subprocess.run(
-        [*compiler, *recipe.arguments, "-o", unfinished],
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=_BUILD_SECONDS,
-        check=False,
-    )
-    if done.returncode != 0:
-        raise BuildError(
-            f"`{compiler[0]}` could not compile paddle-collective's ops. They need Paddle 2.6.2 or "
-            f"3.0 to 3.3, and {recipe.needs}.\n{done.stderr[-4000:]}"
+    print(f"paddle-collective: compiling the ops, once, as {library} {fault}", file=sys.stderr)
+    # A folder for each attempt, because the compiler of a killed rank may still be writing.
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=library.parent) as folder:
+        unfinished = Path(folder, library.name)
+        done = subprocess.run(
+            [*recipe.compiler, *recipe.arguments, "-o", unfinished],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_BUILD_SECONDS,
+            check=False,
         )
-    unfinished.replace(library)
+        if done.returncode != 0:
+            raise BuildError(
+                f"`{compiler}` could not compile paddle-collective's ops. They need Paddle 2.6.2 "
+                f"or 3.0 to 3.3, and {recipe.needs}.\n{done.stderr[-4000:]}"
+            )
+        with unfinished.open("r+b") as file:
+            file.write(_seal(file.read()))
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(library)

@@ -129,6 +129,16 @@ def test_after_build_two_ranks_train_with_no_compiler_and_only_read_the_cache(tm
     assert cache.stat().st_mtime_ns == changed
 
 
+def test_build_replaces_a_shim_that_is_cut_in_half(tmp_path):
+    whole = build_shim()
+    cut = tmp_path / whole.name
+    cut.write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    copier = f"""sh -c 'for output; do :; done; cp "$0" "$output"' '{whole}'"""  # saves compiling
+    built = command("build", PADDLE_COLLECTIVE_CACHE=tmp_path, CXX=copier)
+    assert built.stdout.split() == [str(cut)], built.stderr
+    assert cut.read_bytes().startswith(whole.read_bytes())
+
+
 @pytest.mark.exhaustive
 def test_build_fills_a_cold_cache_or_says_what_is_missing(tmp_path):
     refused = command("build", PADDLE_COLLECTIVE_CACHE=tmp_path, **NO_COMPILER)

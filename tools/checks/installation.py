@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...ops.loader import fault_of
 from .finding import Finding, failure
 from .probe import Facts, Library, ProbeError
 
@@ -88,7 +89,7 @@ def output_of(library: Library, *words: str) -> str:
 
 def without_compiler(subject: str, library: Library, wanted: str) -> Finding:
     fault = f"`{shlex.join(library.compiler)}` is missing or is not {wanted}"
-    if os.path.exists(library.path):
+    if not fault_of(Path(library.path)):
         return Finding(subject, f"{fault}, but the cache has what it would compile")
     return failure(subject, fault, f"{library.missing}.")
 
@@ -102,16 +103,14 @@ def obstacle_to_writing(folder: Path) -> Path | None:
 def check_cache(subject: str, library: Library) -> Finding:
     path = Path(library.path)
     obstacle = obstacle_to_writing(path.parent)
-    if os.access(path, os.R_OK):
+    if not (fault := fault_of(path)):
         folder = "read-only" if obstacle else "writable"
         return Finding(subject, f"{path} is built, in a {folder} folder")
-    if os.path.exists(path):
-        return failure(subject, f"{path} cannot be read", "Run `chmod a+r` on it.")
     if not obstacle:
-        return Finding(subject, f"{path} is not built yet, and its folder is writable")
+        return Finding(subject, f"{path} {fault}, and its folder is writable: a job compiles it")
     return failure(
         subject,
-        f"{path} is not built, and {obstacle} is not a folder that you can write to",
+        f"{path} {fault}, and {obstacle} is not a folder that you can write to",
         "Set PADDLE_COLLECTIVE_CACHE to one that is, or to one that `paddle-collective build` "
         "has filled.",
     )

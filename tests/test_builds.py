@@ -1,0 +1,84 @@
+"""Compiling on first use, with small sources in place of ours."""
+
+import ctypes
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import filelock
+import pytest
+
+from paddle_collective.ops import loader
+from paddle_collective.tools.checks import installation, probe
+
+DAMAGES = {
+    "empty": lambda whole: b"",
+    "cut in half": lambda whole: whole[: len(whole) // 2],
+    "a byte short": lambda whole: whole[:-1],
+    "a byte more": lambda whole: whole + b"\0",
+    "a page of zeros": lambda whole: whole[:4096] + bytes(4096) + whole[8192:],
+    "one bit": lambda whole: whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:],
+}
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_COLLECTIVE_CACHE", str(tmp_path / "cache"))
+    source = tmp_path / "small.cc"
+    source.write_text('extern "C" int answer() { return 42; }')
+    return loader.Recipe("small", ["c++"], ["-shared", "-fPIC", str(source)], "Install one", "")
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_library_is_built_again_by_one_of_the_ranks(recipe, damage, capsys):
+    library = loader.build(recipe)
+    library.write_bytes(DAMAGES[damage](library.read_bytes()))
+    with ThreadPoolExecutor() as ranks:
+        assert set(ranks.map(loader.build, [recipe] * 3)) == {library}
+    assert capsys.readouterr().err.count(f"{library} is damaged") == 1
+    assert ctypes.CDLL(str(library)).answer() == 42
+
+
+def test_a_crash_before_the_rename_leaves_nothing_that_is_loaded_or_in_the_way(recipe):
+    script = (
+        "import os, pathlib; from paddle_collective.ops import loader\n"
+        "pathlib.Path.replace = lambda *_: os._exit(9)\n"
+        f"loader.cached_path = lambda _: pathlib.Path({str(loader.cached_path(recipe))!r})\n"
+        f"loader.build(loader.{recipe!r})"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    assert not loader.cached_path(recipe).exists()
+    assert ctypes.CDLL(str(loader.build(recipe))).answer() == 42
+
+
+def test_the_compiler_of_an_earlier_attempt_cannot_write_into_the_library(recipe, tmp_path):
+    # It notes its output, and after the first time also spoils the output that it noted before.
+    script = f"""for output; do :; done; note={tmp_path}/note
+        test -e $note || {{ echo $output >$note; exit 1; }}
+        c++ "$@" && {{ echo late >$(cat $note); exit 0; }}"""
+    recipe = recipe._replace(compiler=["sh", "-c", script, "sh"])
+    with pytest.raises(loader.BuildError, match="could not compile"):
+        loader.build(recipe)
+    assert ctypes.CDLL(str(loader.build(recipe))).answer() == 42
+
+
+def test_damage_that_cannot_be_mended_is_named_by_the_job_and_the_doctor(recipe, monkeypatch):
+    library = loader.build(recipe)
+    library.write_bytes(b"")
+    recipe = recipe._replace(compiler=["no-such-compiler"])
+    with pytest.raises(loader.BuildError, match=f"{library} is damaged, but found no .*Install"):
+        loader.build(recipe)
+    seen = probe.Library(str(library), recipe.compiler, recipe.missing)
+    assert installation.check_compiler(seen).has_failed
+    assert not installation.check_cache("cache", seen).has_failed
+
+    # Permissions would not stop root.
+    refusal = OSError("Read-only file system")
+    monkeypatch.setattr(filelock.FileLock, "acquire", mock.Mock(side_effect=refusal))
+    monkeypatch.setattr(installation, "obstacle_to_writing", lambda folder: folder)
+    with pytest.raises(loader.BuildError, match=r"is damaged: Read-only.*PADDLE_COLLECTIVE_CACHE"):
+        loader.build(recipe)
+    finding = installation.check_cache("cache", seen)
+    assert finding.has_failed
+    assert f"{library} is damaged" in finding.text
