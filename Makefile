@@ -3,15 +3,19 @@ VENV := .venv
 OLD_VENV := $(VENV)/paddle-2.6
 GPU_VENV := $(VENV)/paddle-gpu
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Warnings are errors, in the install and in all that is compiled on first use.
+export PDC_WERROR := 1
 
 # Folders too, so that removing a file counts as a change.
 SOURCES := setup.py CMakeLists.txt $(shell find transpiler ops tools csrc -not -path '*__pycache__*')
 CXX_FILES := $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.cu' -o -name '*.h')
 INSTALLED := $(VENV)/installed
+INSTALLED_FOR_DEMO := $(VENV)/installed-for-demo
 
 CUDACXX ?= nvcc
 CUDA_TARGETS ?= -arch=native
-NVCC := $(CUDACXX) --options-file csrc/cuda/nvcc.options -Icsrc
+NVCC := $(CUDACXX) --options-file csrc/cuda/nvcc.options -Icsrc \
+  -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror
 CORE := build/gpu/libpaddle_collective_core.so
 LINK_CUDA := build/gpu/all.o -L$(dir $(CORE)) -lpaddle_collective_core \
   -Xlinker -rpath=$(abspath $(dir $(CORE))),--no-undefined
@@ -20,7 +24,9 @@ LINK_CUDA := build/gpu/all.o -L$(dir $(CORE)) -lpaddle_collective_core \
 
 install: $(INSTALLED)
 
-demo: $(INSTALLED)
+# Users run this, so it allows warnings, and its install does not count for the checks.
+demo: PDC_WERROR := 0
+demo: $(INSTALLED_FOR_DEMO)
 	fleetrun --host 127.0.0.1 --nproc_per_node 2 --log_dir build/demo-log examples/digits.py
 
 test: $(INSTALLED) $(OLD_VENV)/installed
@@ -77,11 +83,11 @@ $(VENV)/dependencies: pyproject.toml
 	touch $@
 
 # A plain install, so that tests meet the package as users do. The C++ build is incremental.
-$(INSTALLED): $(VENV)/dependencies $(SOURCES)
+$(INSTALLED) $(INSTALLED_FOR_DEMO): $(VENV)/dependencies $(SOURCES)
 	rm -rf build/lib.* build/wheel
 	$(VENV)/bin/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
 	$(VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	touch $@
+	touch $@ $(INSTALLED_FOR_DEMO)
 
 # Tests start ranks in these environments too. Paddle 2.6.2 crashes with NumPy 2.
 $(OLD_VENV)/dependencies: PADDLE := paddlepaddle==2.6.2

@@ -19,6 +19,7 @@ from .loader import (
     command_in,
     load_ops,
     paddle_arguments,
+    warning_arguments,
 )
 
 
@@ -72,6 +73,8 @@ def gpu_recipe() -> Recipe:
         *(str(SOURCES / name) for name in ("cuda/all.cu", "paddle/gpu/support.cc")),
         *linking,
     ]
+    if warnings := warning_arguments():
+        arguments += ["-Werror", "all-warnings", "-Xcompiler", ",".join(warnings)]
     named, home = (os.environ.get(each, "") for each in ("CUDACXX", "CUDA_HOME"))
     places = home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"
     found = (each for each in places if shutil.which(each))

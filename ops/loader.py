@@ -50,7 +50,7 @@ def build_shim() -> Path:
 def shim_recipe() -> Recipe:
     compiling, linking = paddle_arguments()
     arguments = [
-        *("-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *compiling),
+        *("-std=c++17", "-O2", "-shared", "-fPIC", *warning_arguments(), *compiling),
         # As one file, because most of the time goes into Paddle's headers.
         *(word for file in sorted(SOURCES.glob("paddle/*.cc")) for word in ("-include", str(file))),
         *("-xc++", os.devnull, *linking),
@@ -64,6 +64,11 @@ def shim_recipe() -> Recipe:
         "while it is made",
         needs="a C++17 compiler such as g++ 12; set CXX to choose one",
     )
+
+
+def warning_arguments() -> list[str]:
+    """Only in our own checks: a user's compiler may know a warning that ours does not."""
+    return ["-Wall", "-Wextra", "-Werror"] if os.environ.get("PDC_WERROR") == "1" else []
 
 
 def command_in(variable: str) -> list[str]:

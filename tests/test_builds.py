@@ -1,15 +1,18 @@
-"""Compiling on first use, with small sources in place of ours."""
+"""Compiling, at install time and on first use, with small sources in place of ours."""
 
 import ctypes
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import filelock
+import nanobind
 import pytest
+from harness import ROOT
 
-from paddle_collective.ops import loader
+from paddle_collective.ops import gpu, loader
 from paddle_collective.tools.checks import installation, probe
 
 DAMAGES = {
@@ -20,6 +23,9 @@ DAMAGES = {
     "a page of zeros": lambda whole: whole[:4096] + bytes(4096) + whole[8192:],
     "one bit": lambda whole: whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:],
 }
+UNUSED_VARIABLE = "void warns() { int unused; }\n"
+UNUSED_PARAMETER = "void warns(int unused) {}\n"  # only -Wextra finds it
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 
 
 @pytest.fixture
@@ -82,3 +88,51 @@ def test_damage_that_cannot_be_mended_is_named_by_the_job_and_the_doctor(recipe,
     finding = installation.check_cache("cache", seen)
     assert finding.has_failed
     assert f"{library} is damaged" in finding.text
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("build", "file", "text"),
+    [
+        (loader.build_shim, "paddle/ops.cc", UNUSED_PARAMETER),
+        pytest.param(gpu.build_gpu_ops, "cuda/all.cu", UNUSED_PARAMETER, marks=needs_nvcc),
+        pytest.param(
+            gpu.build_gpu_ops, "cuda/all.cu", f"__global__ {UNUSED_VARIABLE}", marks=needs_nvcc
+        ),
+    ],
+    ids=["shim", "nvcc's host code", "a kernel"],
+)
+def test_a_warning_on_first_use_fails_only_our_checks(tmp_path, monkeypatch, build, file, text):
+    sources = tmp_path / "csrc"
+    options = (loader.SOURCES / "cuda/nvcc.options").read_text()
+    write(sources, {"cuda/nvcc.options": options, "paddle/gpu/support.cc": "", file: text})
+    for module in (loader, gpu):
+        monkeypatch.setattr(module, "SOURCES", sources)
+    monkeypatch.setenv("PADDLE_COLLECTIVE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PADDLE_COLLECTIVE_CUDA_ARCHS", "80")
+    monkeypatch.delenv("PDC_WERROR", raising=False)
+    assert build().exists()
+    monkeypatch.setenv("PDC_WERROR", "1")
+    with pytest.raises(loader.BuildError, match=r"error.*unused"):
+        build()
+
+
+def test_a_warning_at_install_time_fails_only_our_checks(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "CMakeLists.txt", tmp_path)
+    write(tmp_path, {"csrc/core/warns.cc": UNUSED_PARAMETER, "csrc/python/module.cc": ""})
+
+    def build():
+        found = f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"
+        subprocess.run(["cmake", "-B", "build", "-GNinja", *found], cwd=tmp_path, check=True)
+        command = ["cmake", "--build", tmp_path / "build", "--target", "paddle_collective_core"]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    monkeypatch.delenv("PDC_WERROR", raising=False)
+    assert build().returncode == 0
+    monkeypatch.setenv("PDC_WERROR", "1")
+    assert "error: unused parameter" in build().stdout
