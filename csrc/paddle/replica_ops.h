@@ -1,7 +1,8 @@
 // What the ops of a transpiled program have in common.
 #pragma once
 
-#include <charconv>
+#include <clocale>
+#include <cstdlib>
 
 #include "core/training/handles.h"
 #include "gradient_memory.h"
@@ -23,11 +24,11 @@ inline GradientMemory& gradient_memory(Replica& replica) {
   return std::any_cast<GradientMemory&>(replica.attachment);
 }
 
-// Paddle's float attributes have only 32 bits.
+// Paddle's float attributes have only 32 bits. std::from_chars reads a double only from g++ 11 on,
+// and plain strtod would look for the decimal mark of the user's locale.
 inline double parsed(const std::string& number) {
-  double value = 0;
-  std::from_chars(number.data(), number.data() + number.size(), value);
-  return value;
+  static const locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr);
+  return strtod_l(number.c_str(), nullptr, plain);
 }
 
 }  // namespace pdc
