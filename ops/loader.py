@@ -51,6 +51,8 @@ def shim_recipe() -> Recipe:
     compiling, linking = paddle_arguments()
     arguments = [
         *("-std=c++17", "-O2", "-shared", "-fPIC", *warning_arguments(), *compiling),
+        # Paddle's float16.h would define it again without a value, which libstdc++ 16 cannot read.
+        "-U__SSE2__",
         # As one file, because most of the time goes into Paddle's headers.
         *(word for file in sorted(SOURCES.glob("paddle/*.cc")) for word in ("-include", str(file))),
         *("-xc++", os.devnull, *linking),
