@@ -64,7 +64,7 @@ def shim_recipe() -> Recipe:
         missing="Install a C++17 compiler (`apt install g++` or `dnf install gcc-c++`), or set "
         "CXX to the one that you have. For an image without one, run `paddle-collective build` "
         "while it is made",
-        needs="a C++17 compiler such as g++ 12; set CXX to choose one",
+        needs="g++ 9 or later, or clang with its libstdc++; set CXX to choose one",
     )
 
 

@@ -136,3 +136,16 @@ def test_a_warning_at_install_time_fails_only_our_checks(tmp_path, monkeypatch):
     assert build().returncode == 0
     monkeypatch.setenv("PDC_WERROR", "1")
     assert "error: unused parameter" in build().stdout
+
+
+@pytest.mark.parametrize(
+    ("header", "is_refused"),
+    [("#define _GLIBCXX_RELEASE 9", False), ("#define _GLIBCXX_RELEASE 8", True), ("", True)],
+    ids=["g++ 9", "g++ 8", "libc++"],
+)
+def test_the_doctor_wants_the_standard_library_of_gcc_9(tmp_path, header, is_refused):
+    write(tmp_path, {"cstddef": header})
+    shim = probe.Library(str(tmp_path / "shim.so"), ["c++", f"-I{tmp_path}"], "")
+    finding = installation.check_compiler(shim)
+    assert finding.has_failed == is_refused
+    assert ("Set CXX to g++ 9 or later" in finding.text) == is_refused

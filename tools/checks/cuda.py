@@ -50,7 +50,7 @@ def _check_nvcc(library: Library, is_needed: bool) -> Finding:
         return Finding("nvcc", f"{shlex.join(library.compiler)}, {release[0]}")
     if not is_needed:
         return Finding("nvcc", "none from CUDA 11.8 on, and a Paddle without CUDA needs none")
-    return without_compiler("nvcc", library, "from CUDA 11.8 or later")
+    return without_compiler("nvcc", library, "is missing or is not from CUDA 11.8 or later")
 
 
 def _check_nccl() -> Finding:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -16,6 +17,7 @@ from .probe import Facts, Library, ProbeError
 _SUPPORTED = re.compile(r"2\.6\.2(?![0-9])|3\.[0-3]\.")
 _INSTALL = "`pip install 'paddlepaddle>=3,<3.4'`"
 _COMPILER_SECONDS = 60
+_OLDEST_GCC = 9  # as in CMakeLists.txt
 
 
 def check_packages() -> Finding:
@@ -44,7 +46,8 @@ def check_packages() -> Finding:
             f"{listed} crashes with NumPy {np.__version__}",
             "Run `pip install 'numpy<2'`.",
         )
-    return Finding("packages", f"{listed}, with NumPy {np.__version__}")
+    python = platform.python_version()
+    return Finding("packages", f"{listed}, with NumPy {np.__version__}, on Python {python}")
 
 
 def broken_paddle(error: ProbeError) -> Finding:
@@ -65,11 +68,17 @@ def check_paddle(facts: Facts) -> Finding:
 
 
 def check_compiler(shim: Library) -> Finding:
-    # Preprocessing nothing shows that the driver has its C++ half, and knows the standard.
-    macros = output_of(shim, "-std=c++17", "-dM", "-E", "-xc++", os.devnull)
-    if version := re.search('__VERSION__ "(.*)"', macros):
-        return Finding("compiler", f"{shlex.join(shim.compiler)}, version {version[1]}")
-    return without_compiler("compiler", shim, "a C++17 compiler")
+    # One header shows that the driver has its C++ half, and whose standard library it uses.
+    macros = output_of(shim, "-std=c++17", "-dM", "-E", "-include", "cstddef", "-xc++", os.devnull)
+    if not (version := re.search('__VERSION__ "(.*)"', macros)):
+        return without_compiler("compiler", shim, "is missing or is not a C++17 compiler")
+    # Paddle's interface passes libstdc++'s types, so clang's own library will not do.
+    release = re.search(r"_GLIBCXX_RELEASE (\d+)", macros)
+    if not release or int(release[1]) < _OLDEST_GCC:
+        fault = f"is version {version[1]}, without the libstdc++ of g++ {_OLDEST_GCC} or later"
+        remedy = f"Set CXX to g++ {_OLDEST_GCC} or later, or to a clang that uses its libstdc++"
+        return without_compiler("compiler", shim._replace(missing=remedy), fault)
+    return Finding("compiler", f"{shlex.join(shim.compiler)}, version {version[1]}")
 
 
 def output_of(library: Library, *words: str) -> str:
@@ -87,8 +96,8 @@ def output_of(library: Library, *words: str) -> str:
         return ""
 
 
-def without_compiler(subject: str, library: Library, wanted: str) -> Finding:
-    fault = f"`{shlex.join(library.compiler)}` is missing or is not {wanted}"
+def without_compiler(subject: str, library: Library, fault: str) -> Finding:
+    fault = f"`{shlex.join(library.compiler)}` {fault}"
     if not fault_of(Path(library.path)):
         return Finding(subject, f"{fault}, but the cache has what it would compile")
     return failure(subject, fault, f"{library.missing}.")
