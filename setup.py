@@ -1,5 +1,7 @@
 """Builds csrc/ with CMake, and maps the top-level folders into the package paddle_collective."""
 
+import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +24,9 @@ class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         import nanobind
 
-        build = Path(self.build_temp).resolve()
+        # A folder for each choice, because CMake keeps the compiler that it first found there.
+        choice = repr((os.environ.get("CXX"), os.environ.get("CXXFLAGS"), shutil.which("c++")))
+        build = Path(self.build_temp, hashlib.sha256(choice.encode()).hexdigest()[:8]).resolve()
         target = Path(self.get_ext_fullpath(ext.name)).parent.resolve()
         configure = [
             *("cmake", "-S", ROOT, "-B", build, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"),

@@ -1,6 +1,8 @@
 """Compiling, at install time and on first use, with small sources in place of ours."""
 
 import ctypes
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -149,3 +151,20 @@ def test_the_doctor_wants_the_standard_library_of_gcc_9(tmp_path, header, is_ref
     finding = installation.check_compiler(shim)
     assert finding.has_failed == is_refused
     assert ("Set CXX to g++ 9 or later" in finding.text) == is_refused
+
+
+def test_an_install_refuses_gcc_8_and_the_next_one_takes_the_new_compiler(tmp_path):
+    for name in ("setup.py", "CMakeLists.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    for name in ("transpiler", "ops", "tools", "csrc"):
+        (tmp_path / name).mkdir()
+
+    def complaint_about(version):
+        env = os.environ | {"CXX": f"c++ -U__GNUC__ -D__GNUC__={version}"}
+        command = [sys.executable, "setup.py", "build_ext"]
+        return subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
+        ).stderr
+
+    assert re.search(r"g\+\+ 8\S* is too old", complaint_about(8))
+    assert re.search(r"g\+\+ 7\S* is too old", complaint_about(7))
