@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace pdc {
@@ -9,7 +10,11 @@ namespace pdc {
 struct Job {
   int rank = 0;
   std::vector<std::string> endpoints;  // "address:port", an IPv6 address in brackets
-  std::string id;                      // tells apart jobs that have the same endpoints
+  // Tells apart jobs that have the same endpoints. It begins with kFoundOut if the user did not
+  // give it to the ranks themselves. Some may then have failed to find it out, and have none.
+  std::string id;
+
+  static constexpr std::string_view kFoundOut = "--job_id=";
 
   int size() const { return static_cast<int>(endpoints.size()); }
 
@@ -24,7 +29,7 @@ struct Job {
     return "rank " + std::to_string(of) + " (" + endpoints[of] + ")";
   }
 
-  // Equal on all ranks of a job, and on no others.
+  // Tells apart the jobs of one process.
   std::string identity() const {
     std::string all = id;
     for (const auto& endpoint : endpoints) (all += ',') += endpoint;

@@ -10,7 +10,8 @@ namespace pdc {
 
 struct Message {
   enum class Type : uint32_t {
-    // "PDC2": the protocol and its version. channel: when the sender began; body: the job
+    // "PDC2": the protocol and its version. channel: when the sender began; number: the job's id;
+    // body: its endpoints
     kHello = 0x32434450,
     kMail,      // number: topic
     kProbe,     // asks how far the receiver has come on the channel. number: which survey

@@ -1,23 +1,22 @@
 #include "core/control/mesh.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/base/error.h"
 #include "core/base/hash.h"
+#include "core/control/address.h"
 
 namespace pdc {
 namespace {
 
 constexpr std::chrono::seconds kHelloTime{10};
 constexpr std::chrono::seconds kVanishingTime{2};
+// So that rank 0 of a large job does not flood the network while it waits for the others.
+constexpr std::chrono::microseconds kPauseForEachCall{250};
 constexpr size_t kMaxIdleStrangers = 64;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 // What the poller reports is a peer's rank, or one of these.
@@ -25,20 +24,6 @@ constexpr int kListener = -1, kWakeup = -2;
 int tag_of_stranger(int fd) { return -3 - fd; }
 // Each link is read until it has no more, and flushed when it has room again.
 constexpr uint32_t kLinkEvents = EPOLLIN | EPOLLOUT | EPOLLET;
-
-void enable(const Fd& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof on);
-}
-
-Fd open_socket(int family) {
-  Fd fd([&] { return socket(family, SOCK_STREAM | kSocketFlags, 0); });
-  if (!fd) return fd;
-  // On outgoing sockets too: one may be given the very port that a late rank is about to bind.
-  enable(fd, SOL_SOCKET, SO_REUSEADDR);
-  enable(fd, IPPROTO_TCP, TCP_NODELAY);
-  return fd;
-}
 
 void check_file_limit(const Job& job) {
   // Up to one socket a peer here, and one more in Gloo.
@@ -52,19 +37,38 @@ void check_file_limit(const Job& job) {
   }
 }
 
-Message hello_of(const Job& job) {
-  uint64_t hash = 0;
-  const std::string identity = job.identity();
-  for (size_t at = 0; at < identity.size(); at += sizeof hash) {
+uint64_t hash_of_text(std::string_view bytes) {
+  uint64_t hash = bytes.size();
+  for (size_t at = 0; at < bytes.size(); at += sizeof hash) {
     uint64_t word = 0;
-    identity.copy(reinterpret_cast<char*>(&word), sizeof word, at);
+    bytes.copy(reinterpret_cast<char*>(&word), sizeof word, at);
     hash = mix(hash, word);
   }
+  return hash;
+}
+
+// A hello's number is the hash of the job's id, with these as its lowest bits; or 0 for no id.
+constexpr uint64_t kIdFoundOut = 1, kHasId = 2;
+
+uint64_t code_of_id(std::string_view id) {
+  if (id.empty()) return 0;
+  const bool is_found_out = id.rfind(Job::kFoundOut, 0) == 0;
+  if (is_found_out) id.remove_prefix(Job::kFoundOut.size());
+  return hash_of_text(id) << 2 | kHasId | (is_found_out ? kIdFoundOut : 0);
+}
+
+bool may_be_one_id(uint64_t one, uint64_t other) {
+  if ((one | kIdFoundOut) == (other | kIdFoundOut)) return true;
+  return (one == 0 || other == 0) && ((one | other) & kIdFoundOut) != 0;
+}
+
+Message hello_of(const Job& job) {
+  uint64_t hash = 0;
+  for (const std::string& endpoint : job.endpoints) hash = mix(hash, hash_of_text(endpoint));
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   const uint64_t began = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
-  // The newline makes an HTTP server, which init_parallel_env() briefly runs on rank 0's port,
-  // turn us away. Without it the server waits for the end of the line, and cannot stop.
-  return {Message::Type::kHello, began, 0, text(hash, "\n"), static_cast<uint64_t>(job.rank)};
+  return {Message::Type::kHello, began, code_of_id(job.id), text(hash),
+          static_cast<uint64_t>(job.rank)};
 }
 
 }  // namespace
@@ -73,22 +77,15 @@ Mesh::Mesh(const Job& job, Handler handler)
     : job_(job), hello_(hello_of(job_)), handler_(std::move(handler)), run_(hello_.channel) {
   if (job_.size() == 1) return;
   check_file_limit(job_);
-  for (int hub = 0; hub < std::min(kHubs, job_.rank); ++hub) dialling_[hub] = {resolve(hub)};
+  endpoint_.emplace(job_, resolver_);
+  const int end_of_called = job_.rank == 0 ? job_.size() : std::min(kHubs, job_.rank);
+  for (int peer = 1; peer < end_of_called; ++peer) dialling_[peer] = {};
 
-  const Address own = resolve(job_.rank);
-  listener_ = open_socket(own.storage.ss_family);
-  if (!listener_ ||
-      bind(listener_.get(), reinterpret_cast<const sockaddr*>(&own.storage), own.length) < 0 ||
-      listen(listener_.get(), SOMAXCONN) < 0) {
-    throw CommunicationError(text(job_.name(job_.rank), " cannot listen on its endpoint: ",
-                                  errno_text(), ". It needs an address of this machine, and a ",
-                                  "port that no other process or earlier job holds."));
-  }
   wakeup_ = Fd([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
   checked(wakeup_.get(), "create an eventfd");
   poller_ = Fd([] { return epoll_create1(EPOLL_CLOEXEC); });
   checked(poller_.get(), "create an epoll");
-  watch(listener_.get(), EPOLLIN, kListener, EPOLL_CTL_ADD);
+  watch_listeners();
   watch(wakeup_.get(), EPOLLIN, kWakeup, EPOLL_CTL_ADD);
   thread_ = std::thread([this] { serve(); });
 }
@@ -103,25 +100,14 @@ Mesh::~Mesh() {
   thread_.join();
 }
 
-Mesh::Address Mesh::resolve(int rank) const {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  if (int error =
-          getaddrinfo(job_.address(rank).c_str(), job_.port(rank).c_str(), &hints, &found)) {
-    throw CommunicationError(text("cannot find the address of ", job_.name(rank), ": ",
-                                  gai_strerror(error), ". Check the endpoints."));
-  }
-  Address address{{}, found->ai_addrlen};
-  std::memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
-  freeaddrinfo(found);
-  return address;
-}
-
 void Mesh::watch(int fd, uint32_t events, int tag, int operation) {
   epoll_event event{events, {}};
   event.data.fd = tag;
   epoll_ctl(poller_.get(), operation, fd, &event);
+}
+
+void Mesh::watch_listeners() {
+  for (int fd : endpoint_->listeners()) watch(fd, EPOLLIN, kListener, EPOLL_CTL_ADD);
 }
 
 void Mesh::deliver(Link& link, const Message& message) {
@@ -139,7 +125,8 @@ void Mesh::send(int peer, const Message& message) {
 
 Mesh::Dialling* Mesh::want(int peer) {
   if (connected_.count(peer) > 0 || ended_.count(peer) > 0) return nullptr;
-  const auto [call, is_new] = dialling_.emplace(peer, Dialling{{}});
+  const auto [call, is_new] = dialling_.emplace(peer, Dialling{});
+  if (peer == 0) call->second.next = Clock::time_point::max();  // it calls us
   if (is_new) eventfd_write(wakeup_.get(), 1);
   return &call->second;
 }
@@ -198,6 +185,11 @@ uint64_t Mesh::run() const {
   return run_;
 }
 
+std::vector<std::string> Mesh::own_addresses() const {
+  std::lock_guard lock(mutex_);
+  return endpoint_ ? endpoint_->addresses(proven_) : std::vector<std::string>{};
+}
+
 void Mesh::flush() {
   const auto has_unsent = [this] {
     std::lock_guard lock(mutex_);
@@ -222,7 +214,13 @@ void Mesh::serve() {
       if (stopping_) return;
       eventfd_t ignored;
       if (ready.count(kWakeup) > 0) eventfd_read(wakeup_.get(), &ignored);
-      if (ready.count(kListener) > 0) admit();
+      if (!endpoint_->is_settled()) {
+        endpoint_->update();
+        watch_listeners();
+      }
+      if (ready.count(kListener) > 0) {
+        for (int listener : endpoint_->listeners()) admit(listener);
+      }
       const auto now = Clock::now();
       strangers_.remove_if([&](Stranger& stranger) {
         const bool is_due = now >= stranger.deadline || connected_.count(stranger.dialled) > 0;
@@ -244,7 +242,7 @@ void Mesh::serve() {
 }
 
 int Mesh::until_next_timer() const {
-  auto next = Clock::time_point::max();
+  auto next = endpoint_->is_settled() ? Clock::time_point::max() : Clock::now() + kTick;
   for (const auto& entry : dialling_) next = std::min(next, entry.second.next);
   for (const Stranger& stranger : strangers_) next = std::min(next, stranger.deadline);
   if (next == Clock::time_point::max()) return -1;
@@ -254,36 +252,38 @@ int Mesh::until_next_timer() const {
 
 void Mesh::dial() {
   const auto now = Clock::now();
-  for (auto& [rank, call] : dialling_) {
-    if (now < call.next) continue;
-    call.next = now + kTick;
-    Address& to = call.address;
-    try {
-      if (to.length == 0) to = resolve(rank);
-    } catch (const CommunicationError& error) {
-      if (call.redial_after < kHelloTime) log(error.what());
-      call.next = now + (call.redial_after = kHelloTime);
-      continue;
+  const auto longest = std::max<Clock::duration>(kTick, kPauseForEachCall * dialling_.size());
+  for (auto& [rank, dialling] : dialling_) {
+    if (now < dialling.next) continue;
+    dialling.next = now + dialling.pause;
+    dialling.pause = std::min(2 * dialling.pause, longest);
+    // All at once: calls to an address that leads nowhere may never be refused.
+    for (const std::string& address : resolver_.addresses_of(job_.address(rank))) {
+      if (now >= dialling.addresses[address].next) dial_at(rank, address, dialling);
     }
-    Fd fd = open_socket(to.storage.ss_family);
-    if (!fd) continue;
-    if (connect(fd.get(), reinterpret_cast<const sockaddr*>(&to.storage), to.length) < 0 &&
-        errno != EINPROGRESS) {
-      if (!call.refused_since) call.refused_since = now;
-      continue;
-    }
-    // Some other server may have the port for now, and say nothing, so call again later. But never
-    // hang up: a peer that takes this call late would read that as our death.
-    call.next = now + call.redial_after;
-    call.redial_after *= 2;
-    watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
-    strangers_.push_back({Link(std::move(fd)), rank, Clock::time_point::max()});
-    deliver(strangers_.back().link, hello_);
   }
 }
 
-void Mesh::admit() {
-  while (Fd fd{[&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); }}) {
+void Mesh::dial_at(int rank, const std::string& address, Dialling& dialling) {
+  const SocketAddress to(address, job_.port(rank));
+  Fd fd = open_tcp_socket(to.family());
+  if (!fd) return;
+  if (connect(fd.get(), to.get(), to.length) < 0 && errno != EINPROGRESS) {
+    if (!dialling.refused_since) dialling.refused_since = Clock::now();
+    return;
+  }
+  // Some other server may have the port for now, and say nothing, so call again later. But never
+  // hang up: a peer that takes this call late would read that as our death.
+  Backoff& backoff = dialling.addresses[address];
+  backoff.next = Clock::now() + backoff.redial_after;
+  backoff.redial_after *= 2;
+  watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
+  strangers_.push_back({Link(std::move(fd)), rank, Clock::time_point::max(), address});
+  deliver(strangers_.back().link, hello_);
+}
+
+void Mesh::admit(int listener) {
+  while (Fd fd{[&] { return accept4(listener, nullptr, nullptr, kSocketFlags); }}) {
     const auto called_us = [](const Stranger& other) { return other.dialled < 0; };
     if (strangers_.size() >= kMaxIdleStrangers + job_.size()) {
       const auto oldest = std::find_if(strangers_.begin(), strangers_.end(), called_us);
@@ -292,6 +292,18 @@ void Mesh::admit() {
     watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
     strangers_.push_back({Link(std::move(fd)), -1, Clock::now() + kHelloTime});
   }
+}
+
+bool Mesh::is_of_this_job(const Message& hello) {
+  if (hello.type != hello_.type || hello.body != hello_.body) return false;
+  if (hello.rank >= job_.endpoints.size()) return false;
+  if (may_be_one_id(hello.number, hello_.number)) return true;
+  if (!std::exchange(has_met_other_job_, true)) {
+    log(text(job_.name(hello.rank), " has another job id, and was turned away. This rank's is `",
+             job_.id, "`. Give all ranks of a job the same --job_id or PADDLE_JOB_ID, and other ",
+             "jobs other ports."));
+  }
+  return false;
 }
 
 // Returns whether the stranger is dealt with: it has become a peer, or is to be dropped.
@@ -305,15 +317,14 @@ bool Mesh::identify(Stranger& stranger) {
 
   if (dialling_.count(stranger.dialled) > 0) {
     Dialling& call = dialling_.at(stranger.dialled);
-    call.next = Clock::now() + kTick;
-    call.redial_after = std::chrono::seconds(1);
+    call.addresses.erase(stranger.address);
     if (!call.refused_since) call.refused_since = Clock::now();
   }
-  if (!hello || hello->type != hello_.type || hello->body != hello_.body) return true;
-  if (hello->rank >= job_.endpoints.size()) return true;
+  if (!hello || !is_of_this_job(*hello)) return true;
   const int rank = hello->rank;
   // If two ranks call each other at once, the call of the later rank stands.
-  const bool is_welcome = rank > job_.rank || (rank < job_.rank && dialling_.count(rank) == 0);
+  const bool is_welcome =
+      rank == 0 || rank > job_.rank || (rank < job_.rank && dialling_.count(rank) == 0);
   if (connected_.count(rank) > 0 || !(we_called ? rank == stranger.dialled : is_welcome)) {
     return true;
   }
@@ -331,6 +342,7 @@ void Mesh::adopt(int rank, Link link) {
   for (const Message& message : announced_) link.queue(message);
   link.flush();
   watch(link.fd(), kLinkEvents, rank, EPOLL_CTL_MOD);
+  if (job_.address(rank) != job_.address(job_.rank)) proven_.insert(local_address(link.fd()));
   links_.emplace(rank, std::move(link));
   connected_.insert(rank);
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/socket.h>
-
 #include <functional>
 #include <list>
 #include <map>
@@ -12,14 +10,17 @@
 #include <vector>
 
 #include "core/base/clock.h"
+#include "core/control/endpoint.h"
 #include "core/control/job.h"
 #include "core/control/link.h"
+#include "core/control/resolver.h"
 
 namespace pdc {
 
-// TCP connections to other ranks of the job, made and served by one thread. Each rank listens on
-// its own endpoint, and dials the hubs until they answer. Any other two ranks connect only once
-// one has a message for the other, so that a job's connections grow no faster than its ranks.
+// TCP connections to other ranks of the job, made and served by one thread. Rank 0 dials every rank
+// until it answers, and is never dialled: see Endpoint. The others listen on their own endpoints,
+// and dial the remaining hubs. Any other two ranks connect only once one has a message for the
+// other, so that a job's connections grow no faster than its ranks.
 class Mesh {
  public:
   // The first ranks. With several, news still travels when one of them is the rank in trouble.
@@ -48,20 +49,23 @@ class Mesh {
   std::vector<int> vanished() const;
   // When rank 0's mesh began, in microseconds since 1970. It tells apart the runs of one job.
   uint64_t run() const;
+  // Where other hosts may reach this rank, the best first. None while that is not yet known.
+  std::vector<std::string> own_addresses() const;
   // Returns when all messages have been handed to the kernel, or after a second.
   void flush();
 
  private:
-  struct Address {
-    sockaddr_storage storage;
-    socklen_t length;
+  // Of the calls to one address.
+  struct Backoff {
+    Clock::time_point next = {};
+    std::chrono::seconds redial_after{1};  // if a call is neither answered nor refused
   };
   // Of a peer that we want to reach.
   struct Dialling {
-    Address address;
     std::vector<Message> early = {};
     Clock::time_point next = {};
-    std::chrono::seconds redial_after{1};  // if a call is neither answered nor refused
+    Clock::duration pause = std::chrono::milliseconds(4);  // doubles: most peers come soon
+    std::map<std::string, Backoff> addresses = {};
     std::optional<Clock::time_point> refused_since = {};
   };
   // A connection whose other end has not yet said who it is.
@@ -69,10 +73,10 @@ class Mesh {
     Link link;
     int dialled;  // the rank that should answer, or -1 if the other end called us
     Clock::time_point deadline;
+    std::string address = {};  // that we called
   };
   using Events = std::vector<std::pair<int, std::optional<Message>>>;
 
-  Address resolve(int rank) const;
   Dialling* want(int peer);
   void deliver(Link& link, const Message& message);
   void watch(int fd, uint32_t events, int tag, int operation);
@@ -80,8 +84,11 @@ class Mesh {
   // In milliseconds, or -1 for never.
   int until_next_timer() const;
   void send_relayed();
+  void watch_listeners();
   void dial();
-  void admit();
+  void dial_at(int rank, const std::string& address, Dialling& dialling);
+  void admit(int listener);
+  bool is_of_this_job(const Message& hello);
   bool identify(Stranger& stranger);
   void adopt(int rank, Link link);
   void tend(int rank, Events& events);
@@ -89,11 +96,13 @@ class Mesh {
   const Job& job_;
   const Message hello_;
   const Handler handler_;
-  Fd listener_;
   Fd wakeup_;
   Fd poller_;
 
   mutable std::mutex mutex_;
+  Resolver resolver_;
+  std::optional<Endpoint> endpoint_;
+  std::set<std::string> proven_;  // own addresses over which other hosts have connected
   std::map<int, Link> links_;
   std::set<int> connected_;  // now or earlier
   std::set<int> ended_;
@@ -102,6 +111,7 @@ class Mesh {
   bool has_relayed_ = false;  // and not yet sent
   std::list<Stranger> strangers_;
   uint64_t run_;
+  bool has_met_other_job_ = false;
   bool stopping_ = false;
   std::thread thread_;
 };
