@@ -131,10 +131,10 @@ def test_long_waits_are_reported_and_cost_little(tmp_path_factory):
 
 def test_a_port_in_use_is_named(tmp_path):
     with Job(tmp_path, "faults.train", (1, 1), absent=[0, 1]) as job:
-        with socket.create_server(("127.0.0.1", int(job.endpoints[0].split(":")[1]))):
-            job.start(0)
-            assert job.exit_code(0) == 1
-        assert f"{job.name(0)} cannot listen on its endpoint" in job.log(0)
+        with socket.create_server(("127.0.0.1", int(job.endpoints[1].split(":")[1]))):
+            job.start(1)
+            assert job.exit_code(1) == 1
+        assert f"{job.name(1)} cannot listen on its endpoint" in job.log(1)
 
 
 def test_a_job_that_trains_exits_without_a_word(tmp_path):
@@ -163,10 +163,10 @@ def test_a_rank_started_by_multiprocessing_is_not_taken_for_dead_when_it_ends(tm
 
 def test_a_silent_server_that_had_the_port_before_does_not_stall_start_up(tmp_path):
     with Job(tmp_path, "faults.train", (1, 1), absent=[0, 1], timeout=40) as job:
-        with socket.create_server(("127.0.0.1", int(job.endpoints[0].split(":")[1]))) as server:
+        with socket.create_server(("127.0.0.1", int(job.endpoints[1].split(":")[1]))) as server:
             server.settimeout(120)
-            job.start(1)
+            job.start(0)
             unanswered, _ = server.accept()
         with unanswered:
-            job.start(0)
+            job.start(1)
             assert_identical(job.results())

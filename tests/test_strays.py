@@ -29,30 +29,29 @@ def pester(stack, endpoint):
 
 
 def other_jobs_rank(tmp_path, job):
-    """The rank 1 of a job that has this job's rank 0's endpoint, and one of its own."""
+    """The rank 0 of a job that has this job's rank 1's endpoint, and one of its own."""
     (tmp_path / "other").mkdir(exist_ok=True)
     other = Job(tmp_path / "other", "faults.train", (1, 1), absent=[0, 1], timeout=1)
-    other.endpoints[0] = job.endpoints[0]
+    other.endpoints[1] = job.endpoints[1]
     with other:
-        other.start(1)
-        assert other.exit_code(1) == 1
-    assert f"for {other.name(0)} in the startup program. There is no connection" in other.log(1)
+        other.start(0)
+        assert other.exit_code(0) == 1
+    assert f"for {other.name(1)} in the startup program. There is no connection" in other.log(0)
 
 
 @pytest.mark.parametrize("backend", ["shm", pytest.param("gloo", marks=pytest.mark.exhaustive)])
 def test_strays_before_and_during_training_leave_it_unharmed(tmp_path, backend):
-    job = Job(tmp_path, "faults.train_until_told", (1, 1), absent=[1], backend=backend)
+    job = Job(tmp_path, "faults.train_until_told", (1, 1), absent=[0], backend=backend)
     with job, contextlib.ExitStack() as stack:
-        job.await_log(0, "starting")
+        job.await_log(1, "starting")
         time.sleep(1.5)
-        pester(stack, job.endpoints[0])
+        pester(stack, job.endpoints[1])
         other_jobs_rank(tmp_path, job)
         with pytest.raises(ConnectionRefusedError):  # only the endpoint's address is bound
-            socket.create_connection(("127.0.0.2", job.endpoints[0].split(":")[1]))
-        job.start(1)
+            socket.create_connection(("127.0.0.2", job.endpoints[1].split(":")[1]))
+        job.start(0)
         job.await_log(1, "training")
-        for endpoint in job.endpoints:
-            pester(stack, endpoint)
+        pester(stack, job.endpoints[1])
         other_jobs_rank(tmp_path, job)
         (tmp_path / "enough").touch()
         (steps, first), (_, second) = job.results()

@@ -1,4 +1,5 @@
 // The control channel alone: many ranks, hubs that leave, and what strangers and peers may send.
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <filesystem>
