@@ -4,15 +4,16 @@ import ipaddress
 import operator
 import os
 import re
-import shlex
-import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from . import launcher
+from .launcher import ALONE as ALONE
+from .launcher import under_launcher as under_launcher
+
 MAX_RANKS = 4096
-ALONE = "127.0.0.1:6170"  # any endpoint will do for a job of one rank, which opens no socket
 
 _NAME = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
 _ENDPOINT = re.compile(
@@ -53,11 +54,7 @@ class Cluster:
             if endpoints is None:
                 current_endpoint = os.environ.get("PADDLE_CURRENT_ENDPOINT")
         own = _own_rank(rank, parsed, current_endpoint)
-        return cls(own, parsed, os.environ.get("PADDLE_JOB_ID", ""))
-
-
-def under_launcher() -> bool:
-    return bool(os.environ.get("PADDLE_TRAINER_ENDPOINTS"))
+        return cls(own, parsed, launcher.job_id())
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -72,14 +69,7 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
 
 
 def _launcher_endpoints() -> tuple[str, ...]:
-    if not under_launcher():
-        script = sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "train.py"
-        raise ValueError(
-            "no endpoints were given, and no launcher started this process. Start it with\n"
-            f"    fleetrun --host 127.0.0.1 --nproc_per_node 2 {shlex.quote(script)}\n"
-            "or pass rank= and endpoints=."
-        )
-    endpoints = _parse_endpoints(os.environ["PADDLE_TRAINER_ENDPOINTS"])
+    endpoints = _parse_endpoints(launcher.endpoints())
     stated = os.environ.get("PADDLE_TRAINERS_NUM", str(len(endpoints)))
     if whole_number("PADDLE_TRAINERS_NUM", stated, 1, MAX_RANKS) != len(endpoints):
         raise ValueError(
