@@ -31,6 +31,7 @@ class Channel {
     kShmSecret,
     kTransport,
     kDirect,
+    kAddress,
     kNccl
   };
 
@@ -63,6 +64,7 @@ class Channel {
   // The job as this channel sees it.
   const Job& job() const { return branch_ ? *branch_ : control_->job(); }
   int job_rank(int rank) const { return members_[rank]; }
+  std::vector<std::string> own_addresses() const { return control_->own_addresses(); }
 
   Seconds timeout() const { return patience_.timeout; }
 

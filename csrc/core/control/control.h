@@ -35,6 +35,7 @@ class Control {
   explicit Control(Job job);
 
   const Job& job() const { return job_; }
+  std::vector<std::string> own_addresses() const { return mesh_.own_addresses(); }
 
   uint64_t open_channel();
   // Among some ranks, which have agreed on a number that is no count.
