@@ -6,6 +6,7 @@
 
 #include "core/base/error.h"
 #include "core/base/scheduling.h"
+#include "core/control/own_address.h"
 
 namespace pdc {
 namespace {
@@ -15,7 +16,7 @@ std::unique_ptr<Transport> connect_watched(const std::shared_ptr<Channel>& chann
                                            const std::vector<int>& ranks, int member,
                                            const TransportFactory& connect, Channel::Topic topic) {
   const TransportSetup setup{member, static_cast<int>(ranks.size()),
-                             channel->job().address(ranks[member]),
+                             choose_own_address(*channel, ranks),
                              [=](const std::string& value) {
                                for (int rank : ranks) channel->post(rank, topic, value);
                              },

@@ -33,7 +33,7 @@ class Transport {
 struct TransportSetup {
   int member;
   int size;
-  std::string address;  // the only one to listen on
+  std::string address;  // numeric, and the only one to listen on
   // Every member shares one value, once, and can then fetch any other's.
   std::function<void(const std::string& value)> share;
   std::function<std::string(int member)> fetch;
