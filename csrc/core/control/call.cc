@@ -33,6 +33,7 @@ const char* Call::name() const {
                                            "save_checkpoint()",
                                            "load_checkpoint()",
                                            "join()",
+                                           "transpile()",
                                            "all_reduce",
                                            "broadcast",
                                            "all_gather",

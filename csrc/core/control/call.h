@@ -18,6 +18,7 @@ struct Call {
     kSaveCheckpoint,
     kLoadCheckpoint,
     kJoin,
+    kTranspile,
     // Of anyone.
     kAllReduce,
     kBroadcast,
