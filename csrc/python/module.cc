@@ -6,6 +6,7 @@
 #include "core/control/callers.h"
 #include "core/control/process.h"
 #include "python/communicator.h"
+#include "python/rendezvous.h"
 #include "python/training.h"
 
 namespace {
@@ -31,6 +32,7 @@ NB_MODULE(_core, module) {
   // A communicator that is still open at exit is no fault.
   nanobind::set_leak_warnings(false);
   pdc::python::define_communicator(module);
+  pdc::python::define_rendezvous(module);
   pdc::python::define_training(module);
   module.def("leave_jobs", &pdc::leave_jobs);
   module.def("note_caller", &pdc::note_caller);

@@ -1,0 +1,65 @@
+#include "python/rendezvous.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/control/address.h"
+#include "core/control/agreement.h"
+#include "core/control/own_address.h"
+#include "core/control/process.h"
+
+namespace pdc::python {
+namespace {
+
+std::string ipv4_address(Channel& channel) {
+  const Job& job = channel.job();
+  if (job.size() == 1) return "127.0.0.1";
+  const std::vector<std::string> own = await_own_addresses(channel);
+  const auto found = std::find_if_not(own.begin(), own.end(), is_ipv6);
+  if (found == own.end() || is_loopback(*found) != is_loopback(own[0])) {
+    throw CommunicationError(text("Paddle's own collectives connect only over IPv4, but ",
+                                  job.name(job.rank), " has the address ", own[0],
+                                  ". Give the job IPv4 endpoints."));
+  }
+  return *found;
+}
+
+std::string gather_lines(Channel& channel, std::string lines) {
+  const Job& job = channel.job();
+  if (job.rank > 0) {
+    channel.post(0, Channel::kAddress, lines);
+    return channel.take(0, Channel::kAddress);
+  }
+  for (int peer = 1; peer < job.size(); ++peer) lines += channel.take(peer, Channel::kAddress);
+  for (int peer = 1; peer < job.size(); ++peer) channel.post(peer, Channel::kAddress, lines);
+  return lines;
+}
+
+// Returns a line for each rank: its IPv4 address, a space and its note.
+std::string rendezvous(int rank, std::vector<std::string> endpoints, std::string job_id,
+                       double timeout, std::string fingerprint, std::vector<std::string> entries,
+                       const std::string& note) {
+  nanobind::gil_scoped_release released;
+  Channel::Patience patience;
+  patience.timeout = Seconds(timeout);
+  Channel channel(control_for({rank, std::move(endpoints), std::move(job_id)}), patience);
+  try {
+    const Call call{Call::Kind::kTranspile};
+    channel.enter(channel.start(call), call);
+    require_agreement(channel, {std::move(fingerprint), std::move(entries)});
+    const std::string lines = gather_lines(channel, text(ipv4_address(channel), " ", note, "\n"));
+    channel.finish();
+    return lines;
+  } catch (const CommunicationError& error) {
+    channel.fail(error.what());
+  }
+}
+
+}  // namespace
+
+void define_rendezvous(nanobind::module_& module) { module.def("rendezvous", &rendezvous); }
+
+}  // namespace pdc::python
