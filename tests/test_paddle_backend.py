@@ -1,14 +1,13 @@
 """backend="paddle" beyond its arithmetic, which test_rewriters.py checks on the CPU."""
 
-from unittest import mock
+from pathlib import Path
 
 import pytest
-from harness import run
-from training import ON_PAPER, Training, assert_identical
+from harness import Job, run
+from training import ON_PAPER, Training, assert_identical, error
 from workers import devices
 
-from paddle_collective.ops import paddle_devices
-from paddle_collective.transpiler import LocalSGD, TranspileError
+from paddle_collective.transpiler import TranspileError
 from paddle_collective.transpiler.ir import adapter_for
 from paddle_collective.transpiler.ir.writer import RING
 from paddle_collective.transpiler.verifier import verify
@@ -44,30 +43,52 @@ def test_the_verifier_refuses_a_collective_on_another_ring(options, which):
         verify(graph, plan._decisions.local, plan._decisions.meeting)
 
 
+def assert_plans_were_compared(found: dict) -> None:
+    assert "the ranks' plans differ: where rank 0 has" in found["odd plan"]
+    assert found["is unchanged"]
+
+
 @pytest.mark.parametrize(
     ("device", "library"), [("gpu:3", "nccl"), ("xpu:3", "bkcl"), ("npu:3", "xccl")]
 )
-def test_on_pir_auto_makes_the_devices_communicator_once(monkeypatch, device, library):
-    core = mock.Mock()
-    monkeypatch.setattr(paddle_devices, "core", core)
-    monkeypatch.setattr(paddle_devices, "_stores", {})
-    with devices.on(device):
-        first = Training().transpile(devices.JOB, timeout=7.5)
-        Training().transpile(devices.JOB, rewriter=LocalSGD)
-        with pytest.raises(TranspileError, match="in a job with other endpoints"):
-            Training().transpile(ON_PAPER)
-    store = core.TCPStore.return_value
-    core.TCPStore.assert_called_once_with("127.0.0.2", 6170, False, 3, 8)
-    create = getattr(mock.call, f"create_{library}_comm_context")
-    assert core.CommContextManager.mock_calls == (
-        [create(store, str(RING), mock.ANY, 1, 3, "")]
-        if library == "xccl"
-        else [mock.call.set_device_id(3), create(store, str(RING), 1, 3, "")]
-    )
-    assert f"paddle, on {library}" in first.plan.explain()
-    started = op_types(first.startup)
-    assert ("all_reduce" if library == "xccl" else "broadcast") in started
-    assert not [name for name in started + op_types(first.main) if name.startswith("pdc_")]
+def test_on_pir_the_devices_ring_is_made_once_and_leaves_the_endpoints_free(
+    tmp_path: Path, device: str, library: str
+) -> None:
+    ranks = run(tmp_path, "devices.pir_job", patience=90, device=device)[::-1]
+    for rank, found in enumerate(ranks):
+        assert_plans_were_compared(found)
+        assert "in a job with other endpoints" in found["other job"]
+        made = (f"create_{library}_comm_context", str(RING), rank, 2, "")
+        assert found["calls"] == [made, *[("set_device_id", 3)] * (library != "xccl")]
+        assert f"paddle, on {library}" in found["backend"]
+        assert ("pd_op.all_reduce" if library == "xccl" else "pd_op.broadcast") in found["ops"]
+        assert not [name for name in found["ops"] if "pdc_" in name]
+        assert (found["extra"], found["everyone"]) == ({"step": 10}, [0, 1])
+    assert_identical([found["parameters"] for found in ranks])
+    assert error(ranks[0]["parameters"], Training().start().train().parameters()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("paddle", "has_launcher"),
+    [("legacy", False), pytest.param("2.6", True, marks=pytest.mark.exhaustive)],
+)
+def test_a_legacy_program_on_a_device_honours_rank_and_endpoints(
+    tmp_path: Path, paddle: str, has_launcher: bool
+) -> None:
+    job = {"paddle": paddle, "patience": 90, "has_launcher": has_launcher}
+    ranks = run(tmp_path, "devices.legacy_job", **job)[::-1]
+    for rank, found in enumerate(ranks):
+        assert_plans_were_compared(found)
+        assert found["member"] == [rank, 2, ranks[0]["member"][2]]
+        assert found["through store"] == f"rank {1 - rank}".encode()
+        assert found["changed"] == ["PADDLE_MASTER"]
+
+
+def test_on_a_device_a_missing_rank_is_named(tmp_path: Path) -> None:
+    env = {"PADDLE_COLLECTIVE_TIMEOUT": "0.5"}
+    with Job(tmp_path, "devices.transpile_on_a_gpu", (1, 1), absent=[1], env=env) as job:
+        assert job.exit_code(0) == 1
+    assert f"for {job.name(1)} in transpile()" in job.log(0)
 
 
 def test_a_named_backend_of_ours_is_kept_on_a_device():

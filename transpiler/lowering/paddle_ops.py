@@ -75,10 +75,11 @@ class PaddleOps(Lowering):
         if library == "gloo":
             self._join_on_cpu(timeout, names)
             return
+        ring = None if self.writer.has_device_init else RING
+        plan = self._decisions.fingerprint, self._decisions.entries
+        endpoints = connect_device(library, ring, cluster, timeout, *plan)
         if self.writer.has_device_init:
-            self.writer.device_init(library, cluster.rank, cluster.endpoints)
-        else:
-            connect_device(library, RING, cluster, timeout)
+            self.writer.device_init(library, cluster.rank, endpoints)
         self.broadcast(names, 0)
 
     def _join_on_cpu(self, timeout: float, names: Sequence[str]) -> None:
