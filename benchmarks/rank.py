@@ -40,6 +40,11 @@ def train(workload: list, variant: str, steps: int, *copy: int) -> float:
     return time.perf_counter() - start
 
 
+def checks(workload: list, steps: int) -> list[float]:
+    step = _step(Workload(workload[0], tuple(workload[1])), "together")
+    return importlib.import_module("checks").time_in_rank(step, steps)
+
+
 def set_variable(name: str, value: str) -> None:
     os.environ[name] = value
 

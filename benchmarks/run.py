@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import checks
 import codec_kernels
 import codec_steps
 import collectives
@@ -24,6 +25,7 @@ import transpile_time
 
 PARTS = {
     "step": step_time,
+    "checks": checks,
     "overlap": overlap,
     "threads": threads,
     "localsgd": local_sgd,

@@ -40,6 +40,11 @@ def test_what_cannot_be_mended_afterwards_is_refused(job):
         assert "give every optimizer to fleet.distributed_optimizer()" in messages["forgotten"]
 
 
+def test_a_fleet_that_is_neither_collective_nor_has_servers_is_refused(job):
+    for message in job.of["is_not_collective"]:
+        assert "Call fleet.init(is_collective=True)" in message
+
+
 def test_localsgd_averages_batch_norms_statistics_with_the_parameters(job):
     first, second = job.of["local_sgd_with_batch_norm"]
     assert not np.array_equal(first[0], second[0])

@@ -193,3 +193,13 @@ def trains_a_model(give, size):
     found = fresh(1, first_job)
     found["loaded"], found["resumed"] = fresh(2, second_job)
     return found, fresh(3, fit, normalises=True)
+
+
+@scenarios.add
+def is_not_collective(give, size):
+    """Last, because fleet stays that way."""
+    if size == 1:
+        return None
+    fleet.fleet._role_maker = role = fleet.PaddleCloudRoleMaker()
+    role._generate_role()
+    return outcome(lambda: give(momentum()), TranspileError)

@@ -8,7 +8,7 @@ from paddle.base.dygraph.base import in_to_static_mode
 from paddle.distributed import fleet
 
 from ...ops.cluster import ALONE, Cluster, under_launcher
-from ..errors import checking_arguments
+from ..errors import TranspileError, checking_arguments
 
 
 @functools.cache
@@ -23,10 +23,10 @@ def is_left_to_paddle() -> bool:
     role = fleet.fleet._role_maker
     if role is None or role._is_collective:
         return False
-    if under_launcher() and role._is_non_distributed():
-        say_once(
+    if under_launcher() and role._is_non_distributed() and cluster().size > 1:
+        raise TranspileError(
             "fleet.init() was called without is_collective=True, and there are no parameter "
-            "servers. So this script is left to Paddle, where each rank trains alone."
+            "servers, so each rank would train alone. Call fleet.init(is_collective=True)."
         )
     return True
 

@@ -50,7 +50,7 @@ def build_by_itself(paddles: Any, optimizer: Any, *arguments: Any, **named: Any)
     """
     if _callers or job.is_left_to_paddle():
         return paddles(optimizer, *arguments, **named)
-    loss = arguments[0] if arguments else named.get("loss")
+    loss: Any = arguments[0] if arguments else named.get("loss")
     main = loss.block.program if hasattr(loss, "block") else paddle.static.default_main_program()
     if owner := owner_of(main):
         withdraw_plan(main, owner._rewriter)

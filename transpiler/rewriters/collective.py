@@ -100,7 +100,8 @@ class Collective:
         The programs default to Paddle's default ones, and the rank and endpoints to the
         launcher's. `wait_port` has no effect: the startup program always waits for its peers.
         `params_grads`, as `minimize()` returns it, names the gradients where they cannot be found.
-        After a `TranspileError` both programs are as they were. No socket is opened here.
+        After a `TranspileError` both programs are as they were. No socket is opened here, unless
+        Paddle's own ops serve a device: then this waits for all ranks.
         """
         self._refuse_paddle_hooks()
         with checking_arguments():
