@@ -11,8 +11,6 @@ from harness import job_marks, launch, run
 from training import STEPS, Training, assert_identical, bits, error
 from workers.equivalence import OWN_GRADIENTS, WHOLE_BATCH
 
-from paddle_collective.transpiler import TranspileError
-
 TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
 
 
@@ -156,15 +154,15 @@ def branches_on_a_loop_variable():
     return loss
 
 
-def test_a_gradient_that_feeds_another_is_not_accumulated_twice():
+@pytest.mark.parametrize("names_them", [False, True])
+def test_a_gradient_that_feeds_another_is_not_accumulated_twice(names_them):
     def model():
         layer = paddle.nn.utils.weight_norm(paddle.nn.Linear(8, 8))
         return layer(paddle.static.data("x", [-1, 8], "float32")).square().mean()
 
     training, alone = Training(model), {"endpoints": "127.0.0.1:6170"}
-    with pytest.raises(TranspileError, match="computed from another parameter's"):
-        training.transpile(alone, accumulate_steps=2)
-    training.transpile(alone, training.minimized, accumulate_steps=2).start().train(runs=2)
+    pairs = training.minimized if names_them else None
+    training.transpile(alone, pairs, accumulate_steps=2).start().train(runs=2)
     assert error(training.parameters(), Training(model).start().train().parameters()) <= 1e-5
 
 

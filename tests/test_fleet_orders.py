@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from harness import job_marks, scenarios_of
 from training import assert_identical, bits, error
-from workers.fleet_orders import Rows
+from workers.fleet_orders import Rows, Sentences
 
 
 @pytest.fixture(
@@ -65,9 +65,11 @@ def test_a_model_fits_evaluates_predicts_saves_and_loads_as_one_process_does(job
     scores = np.maximum(Rows(29).x @ first + first_bias, 0) @ second + second_bias
     for found, _ in job.of["trains_a_model"]:
         assert found["size"] == 2
-        assert found["accuracy"] == expected["accuracy"]
-        assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
-        np.testing.assert_allclose(found["scores"], scores, atol=1e-5)
+        for logs, wanted in zip(found["evaluated"], expected["evaluated"], strict=True):
+            assert logs["acc"] == wanted["acc"]
+            assert logs["loss"] == pytest.approx(wanted["loss"], rel=1e-4)
+        assert list(map(len, found["scores"])) == [6, 6, 6, 6, 5]
+        np.testing.assert_allclose(np.concatenate(found["scores"]), scores, atol=1e-5)
         assert bits(found["loaded"]) == bits(found["weights"])
         for name in ("weights", "resumed"):
             assert error(found[name], expected[name]) <= 1e-5
@@ -76,3 +78,8 @@ def test_a_model_fits_evaluates_predicts_saves_and_loads_as_one_process_does(job
 
 def test_a_models_ranks_end_identical_in_their_statistics_too(job):
     assert_identical([with_batch_norm for _, with_batch_norm in job.of["trains_a_model"]])
+
+
+def test_predict_returns_one_processs_batches_whatever_their_shapes(job):
+    for outputs in job.of["predicts_for_each_token"]:
+        np.testing.assert_equal(list(outputs), [Sentences()[row] for row in range(7)])

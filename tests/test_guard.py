@@ -117,6 +117,27 @@ def test_a_late_average_moves_once_an_update(job):
 
 
 @ON_BOTH
+def test_a_late_average_on_one_rank_or_in_a_clone_moves_once_an_update_too(job):
+    average = job.of["averages_once_an_update_on_one_rank_and_in_a_clone"][0]
+    np.testing.assert_allclose(average, job.alone["average"], atol=1e-10)
+
+
+@ON_PIR
+def test_an_average_of_a_detached_weight_sees_the_update_before_it(job):
+    for averages in job.of["averages_a_detached_weight"]:
+        for average in averages:
+            np.testing.assert_allclose(average, job.alone["average"], atol=1e-7)
+
+
+@ON_BOTH
+def test_gradients_that_were_accumulated_before_a_drift_count_as_zeros(job):
+    for message, before, after in job.of["drifts_while_it_accumulates"]:
+        assert "their gradients now count as zeros" in message
+        halfway = {name: (before[name] + job.alone["one step"][name]) / 2 for name in before}
+        assert error(after, halfway) <= 1e-10
+
+
+@ON_BOTH
 def test_a_counter_that_the_loss_reads_counts_updates(job):
     for rank in job.of["counts_updates_and_not_runs"]:
         for parameters in rank.values():

@@ -22,6 +22,7 @@ class Role(enum.Enum):
     INNER = "the inner optimizer's state"
     STATISTICS = "running statistics"
     COUNTER = "counts this rank's data"
+    UNSHARED = "not on every rank"
     DISTRIBUTED = "is_distributed"
 
     @property

@@ -88,8 +88,10 @@ class Editor:
         self._at(update.replaced[-1].index + 1).update_shards(update.operands)
         self._replaced = update.replaced
 
-    def remove_replaced(self) -> None:
-        """Last, because places are found by these ops."""
+    def finish(self) -> None:
+        """Last, because places are found by the ops that it removes."""
+        if any(var.detached for var in self._training.graph.variables.values()):
+            self._writer.order_detached_reads()
         if self._replaced:
             self._writer.remove(self._replaced)
 

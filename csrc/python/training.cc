@@ -108,9 +108,7 @@ void define_training(nanobind::module_& module) {
   module.def("codec_pieces", &codec_pieces);
   module.def("gather_between_steps", &gather_between_steps);
   module.def("steps_begun", [](int64_t handle) { return find_replica(handle)->steps(); });
-  module.def("note_feed", [](int64_t handle, uint64_t hash) {
-    return find_replica(handle)->drift().note_feed(hash);
-  });
+  module.def("note_feed", &note_feed);
   module.def("close_plan", &close_plan);
   module.def("accumulated", &accumulated);
   module.def("shard_ranges", &shard_ranges);

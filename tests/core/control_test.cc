@@ -115,6 +115,7 @@ TEST(a_timeout_says_who_fell_behind_and_who_went_another_way) {
   auto controls = controls_for(8);
   std::promise<void> failed;
   const auto has_failed = failed.get_future().share();
+  std::atomic<int> still_asking{6};
   const auto errors = on_all(controls, 4, [&](int rank, Channel& channel) {
     meet(channel, {Call::Kind::kAllReduce, DType::kByte, -1, 3, Op::kMean, 40});
     Channel other(controls[rank], {});
@@ -123,7 +124,7 @@ TEST(a_timeout_says_who_fell_behind_and_who_went_another_way) {
     try {
       meet(channel, {Call::Kind::kAllReduce, DType::kByte, -1, 0, Op::kMean, 41});
     } catch (const CommunicationError&) {
-      if (rank == 0) failed.set_value();
+      if (--still_asking == 0) failed.set_value();
       throw;
     }
   });

@@ -179,10 +179,9 @@ def trains_a_model(give, size):
 
     def first_job(model):
         found = {"weights": fit(model), "size": size if size == 1 else plan_of().size}
-        found["accuracy"] = model.evaluate(Rows(29), **options)["acc"]
-        found["loss"] = model.evaluate(Rows(24), **options)["loss"]
+        found["evaluated"] = [model.evaluate(Rows(n), 6, verbose=0) for n in (1, 24, 29)]
         if size > 1:  # on PIR, Paddle's own fails
-            [found["scores"]] = model.predict(Rows(29), stack_outputs=True, **options)
+            [found["scores"]] = model.predict(Rows(29), 6, verbose=0)
         model.save("model/final")
         return found
 
@@ -195,11 +194,26 @@ def trains_a_model(give, size):
     return found, fresh(3, fit, normalises=True)
 
 
+class Sentences(paddle.io.Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, row):
+        return np.full((row + 1, 2), row, "float32")
+
+
+@scenarios.add
+def predicts_for_each_token(give, size):
+    """The outputs differ in shape between ranks, and their first axis is not the batch."""
+    if size == 1:
+        return None
+    with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+        model = paddle.Model(nn.Flatten(0, 1), [paddle.static.InputSpec([None, None, 2], name="x")])
+        model.prepare()
+        return model.predict(Sentences(), verbose=0)[0]
+
+
 @scenarios.add
 def is_not_collective(give, size):
     """Last, because fleet stays that way."""
-    if size == 1:
-        return None
-    fleet.fleet._role_maker = role = fleet.PaddleCloudRoleMaker()
-    role._generate_role()
-    return outcome(lambda: give(momentum()), TranspileError)
+    return outcome(fleet.init, TranspileError) if size > 1 else None

@@ -48,6 +48,7 @@ def one_process():
     warming = Training(warming_up, "momentum", "float64").start().train(range(5))
     results = {name: plain(name).start().train().parameters() for name in ("momentum", "sgd")}
     results |= {name: gaining.get(name) for name in ("average", "total")}
+    results["one step"] = plain("sgd").start().train([0]).parameters()
     return results | {"warming up": warming.parameters()}
 
 
@@ -141,11 +142,12 @@ def persistable(name, shape, dtype, value):
     return paddle.pir.core.create_persistable_value(dtype, shape, name=name, initializer=start)
 
 
-def add_average(training, start=0.0):
+def add_average(training, start=0.0, detaches=False):
     """Half of the old one, and half of the weight."""
     [weight] = (p for p in training.main.global_block().all_parameters() if p.name == WEIGHT)
     with training.building():
         average = persistable("average", list(weight.shape), "float64", start)
+        weight = weight.detach() if detaches else weight
         paddle.assign(paddle.scale(paddle.add(average, weight), 0.5), average)
     return training
 
@@ -210,6 +212,40 @@ def averages_once_an_update():
         training = add_average(plain().transpile(**REWRITERS[name], accumulate_steps=2))
         found[name] = training.start().train(range(5), runs=2).get("average")
     return found
+
+
+@on_both.add
+def averages_once_an_update_on_one_rank_and_in_a_clone():
+    training = plain().transpile(accumulate_steps=2)
+    if training.rank == 0:
+        add_average(training)
+    programs = training.main, training.main.clone()
+    training.start()
+    for step in range(5):
+        training.main = programs[step % 2]
+        training.train([step], runs=2)
+    return training.get("average") if training.rank == 0 else None
+
+
+@on_pir.add
+def averages_a_detached_weight():
+    def averaged(**options):
+        training = add_average(plain(), detaches=True).transpile(**options).start()
+        return training.train(range(5), runs=options.get("accumulate_steps", 1)).get("average")
+
+    ways = {"accumulate_steps": 2}, {"rewriter": ShardedOptimizer}
+    return [averaged(**options) for options in ways * 3]
+
+
+@on_both.add
+def drifts_while_it_accumulates():
+    training = plain("sgd").transpile(accumulate_steps=2).start()
+    if training.rank == 1:
+        training.set(WEIGHT, training.get(WEIGHT) * np.nan)
+    message = outcome(lambda: training.train([0], runs=2))
+    broadcast_parameters(training.plan, scope=training.scope)
+    before = training.parameters()
+    return message, before, training.train([0]).parameters()
 
 
 def warming_up():

@@ -1,6 +1,8 @@
 """The collectives behind `fleet.util`, `fleet.metrics` and `barrier_worker`, on plain values."""
 
 import functools
+import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,14 @@ def all_gather(input: Any, comm_world: str = "worker") -> Any:
     return ranks.all_gather(_array(ranks, input)).tolist()
 
 
-def gather_arrays(own: Any) -> Any:
-    """All ranks' arrays, which have one shape and dtype, along a new first axis."""
-    return _ranks().all_gather(np.array(own, order="C"))
+def gather_arrays(own: Sequence[Any]) -> list[list[Any]]:
+    """Every rank's list of arrays. They may differ in number, shape and dtype."""
+    np.savez(file := io.BytesIO(), *own)
+    data = np.frombuffer(file.getbuffer(), "uint8")
+    sizes = _ranks().all_gather(np.array(data.size))
+    padded = _ranks().all_gather(np.pad(data, (0, sizes.max() - data.size)))
+    files = (io.BytesIO(each[:size]) for each, size in zip(padded, sizes, strict=True))
+    return [list(np.load(each).values()) for each in files]
 
 
 def _workers(comm_world: str) -> Communicator:

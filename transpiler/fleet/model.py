@@ -3,10 +3,13 @@
 Paddle builds and starts its programs as for one process, and we then transpile the one that trains.
 """
 
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.hapi import model as hapi
 
@@ -55,61 +58,71 @@ def _is_ours(model: Any) -> bool:
     return is_static and not job.is_left_to_paddle() and job.cluster().size > 1
 
 
+@dataclass
+class _Pass:
+    """Over a data set that the ranks evaluate or predict together, a batch each in every round."""
+
+    batches_left: int
+    outputs: list[list[Any]] = field(default_factory=list)
+
+    def gather(self, own: Sequence[Any]) -> list[list[Any]]:
+        """Without those of ranks that had no batch left, and ran the first once more."""
+        return helpers.gather_arrays(own)[: self.batches_left]
+
+
 def _run_epoch(
     paddles: Any, model: Any, loader: Any, callbacks: Any, mode: str, *rest: Any, **named: Any
 ) -> Any:
-    if not _is_ours(model):
+    def run(loader: Any) -> Any:
         return paddles(model, loader, callbacks, mode, *rest, **named)
-    adapter, sampler = model._adapter, getattr(loader, "batch_sampler", None)
-    is_split = isinstance(sampler, paddle.io.DistributedBatchSampler) and sampler.nranks > 1
-    adapter._rows_left = len(loader.dataset) if is_split and mode != "train" else None
+
+    if not _is_ours(model):
+        return run(loader)
+    adapter, cluster = model._adapter, job.cluster()
+    if mode == "train":
+        logs = run(loader)
+        if plan := attached_to(adapter._progs["train"]):
+            synchronize(plan)  # so that all ranks evaluate, and the first saves, the same model
+        return logs
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    if type(sampler) is not paddle.io.DistributedBatchSampler or sampler.nranks != cluster.size:
+        return run(loader)
+
+    # That sampler repeats rows to make the shares equal. So deal out one process's batches instead.
+    rows = range(len(sampler.dataset))
+    batches = [*paddle.io.BatchSampler(rows, None, False, sampler.batch_size, sampler.drop_last)]
+    own = copy.copy(loader)
+    own._persistent_workers = False
+    filled = batches + batches[:1] * (-len(batches) % cluster.size)
+    own.batch_sampler = filled[cluster.rank :: cluster.size]
+    adapter._pass = shared = _Pass(len(batches))
     try:
-        results = paddles(model, loader, callbacks, mode, *rest, **named)
+        results = run(own)
     finally:
-        adapter._rows_left = None
-    if mode == "train" and (plan := attached_to(adapter._progs["train"])):
-        # So that all ranks evaluate, and the first saves, one and the same model.
-        synchronize(plan)
-    return results
+        adapter._pass = None
+    return (results[0], shared.outputs) if mode == "predict" else results
 
 
 def _run_batch(paddles: Any, adapter: Any, inputs: Any, labels: Any = None) -> Any:
-    """Where the ranks share out a data set to evaluate or predict, each gets the whole result."""
-    if getattr(adapter, "_rows_left", None) is None:
+    if not (shared := getattr(adapter, "_pass", None)):
         return paddles(adapter, inputs, labels)
-    model, left = adapter.model, adapter._rows_left
-    shape = hapi.to_list(inputs)[0].shape
-    rows = (shape() if callable(shape) else shape)[0]
-    adapter._rows_left -= rows * job.cluster().size
-
-    def joined(own: Any) -> Any:
-        """The sampler fills up the last batch with rows from the first."""
-        return np.concatenate(helpers.gather_arrays(own))[:left]
-
-    def has_rows(array: Any) -> bool:
-        return bool(array.shape[:1] == (rows,))
 
     def update(metric: Any, *state: Any) -> Any:
-        if all(map(has_rows, state)):
-            return metric.update(*map(joined, state))
-        for of_rank in zip(*map(helpers.gather_arrays, state), strict=True):
-            result = metric.update(*of_rank)
-        return result
+        return [metric.update(*of_rank) for of_rank in shared.gather(state)][-1]
 
-    metrics = model._metrics
-    model._metrics = [
-        SimpleNamespace(update=lambda *state, of=each: update(of, *state)) for each in metrics
-    ]
+    model, metrics = adapter.model, adapter.model._metrics
+    model._metrics = [SimpleNamespace(update=partial(update, each)) for each in metrics]
     try:
         results = paddles(adapter, inputs, labels)
     finally:
         model._metrics = metrics
     if adapter.mode == "test":
-        return [joined(each) if has_rows(each) else each for each in results]
-    if model._loss:
+        shared.outputs += shared.gather(results)
+    elif model._loss:
         # Callbacks stop training or lower the rate by it, and must do so on all ranks alike.
         losses = results[0] if metrics else results
-        losses[:] = [helpers.gather_arrays(each).mean(axis=0) for each in losses]
+        losses[:] = shared.gather(losses)[-1]
+    shared.batches_left -= job.cluster().size
     return results
 
 

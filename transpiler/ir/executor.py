@@ -114,6 +114,6 @@ def watch_executors(watcher: Watcher) -> None:
 
 def _clone_with_notes(paddles: Any, program: Program, *arguments: Any, **named: Any) -> Program:
     clone = paddles(program, *arguments, **named)
-    if notes := getattr(program, _NOTES, None):
-        notes_on(clone).update(notes)
+    # PIR's own gives the clone the very same dict.
+    setattr(clone, _NOTES, dict(getattr(program, _NOTES, {})))
     return clone

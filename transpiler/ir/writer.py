@@ -104,6 +104,9 @@ class Writer(Protocol):
     def zeros_instead_of(self, op: Op, type_: TensorType) -> Var:
         """Give the readers of an op's only result zeros, which may be changed in place."""
 
+    def order_detached_reads(self) -> None:
+        """Keep each reader of a lasting variable's detach() behind that variable's writers."""
+
     def remove(self, ops: Sequence[Op]) -> None:
         """The objects by which a user knows them stay valid. Nothing can be added afterwards."""
 

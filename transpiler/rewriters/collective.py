@@ -146,7 +146,7 @@ class Collective:
                     editor = Editor(training, decisions, lowering)
                     with editor.around_static_collectives():
                         self._rewrite(editor, choices)
-                    editor.remove_replaced()
+                    editor.finish()
                 return lowering.state
 
             trial = main.clone()

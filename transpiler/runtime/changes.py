@@ -39,7 +39,7 @@ def keep_local(plan: Plan, names: Collection[str]) -> None:
     """For gained variables that some ranks lack."""
     decisions = plan._decisions
     variables = (
-        each._replace(role=Role.COUNTER) if each.name in names else each
+        each._replace(role=Role.UNSHARED) if each.name in names and each.role.is_broadcast else each
         for each in decisions.variables
     )
     plan._decisions = dataclasses.replace(
@@ -52,7 +52,8 @@ def prepare_to_run(plan: Plan, program: Program, graph: Graph, is_editable: bool
     _take_in(plan, graph)
     decisions, ir = plan._decisions, adapter_for(program)
     known = notes_on(program).get("writers") or notes_on(plan.main_program)["writers"]
-    roles = {each.name: each.role for each in decisions.variables}
+    # What counts data goes on in every run.
+    paced = {e.name for e in decisions.variables if e.role.is_replicated or e.role is Role.UNSHARED}
     if decisions.replicas > 1:
         try:
             _verify(plan, graph)
@@ -61,7 +62,7 @@ def prepare_to_run(plan: Plan, program: Program, graph: Graph, is_editable: bool
     late = [
         var
         for name, var in graph.variables.items()
-        if name in roles and roles[name].is_replicated and len(var.writers) > known.get(name, 0)
+        if name in paced and len(var.writers) > known.get(name, 0)
     ]
     if late and decisions.accumulate_steps > 1:
         if not is_editable:

@@ -183,12 +183,10 @@ std::string Channel::explain(const Control::Trouble& trouble) {
   if (trouble.kind == Control::Trouble::Kind::kDied) {
     return text(who, " died", when, ". Its log, or its machine's, may say why.", others);
   }
-  const char* hint =
-      call_.step > 0
-          ? " If ranks have different numbers of batches, wrap the loop in `with join(plan):`;"
-            " in a fleet script, plan_of() is the plan."
-      : call_.kind >= Call::Kind::kAllReduce ? " Closing a Communicator counts as exiting."
-                                             : "";
+  const char* hint = call_.step > 0 ? kJoinAdvice
+                     : call_.kind >= Call::Kind::kAllReduce
+                         ? " Closing a Communicator counts as exiting."
+                         : "";
   return text(who, " exited", when, ". See its log for an error.", hint, others);
 }
 

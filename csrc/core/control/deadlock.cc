@@ -38,14 +38,16 @@ std::optional<std::string> break_deadlock(Control& control, Wait own) {
   if (cycle.empty()) return std::nullopt;
 
   std::string reason = "the ranks wait for each other:";
+  bool has_step = false;
   for (const auto& [rank, wait] : cycle) {
+    has_step |= wait.call.step > 0;
     reason += text(rank == control.job().rank ? " rank " : ", and rank ", rank, " for rank ",
                    wait.holder, " in ", wait.call.describe());
   }
   reason +=
       ". These belong to different programs or communicators. Every rank must make the same calls "
-      "in the same order. If ranks have different numbers of batches, wrap the loop in `with "
-      "join(plan):`; in a fleet script, plan_of() is the plan.";
+      "in the same order.";
+  if (has_step) reason += kJoinAdvice;
   for (size_t i = 1; i < cycle.size(); ++i) {
     control.release(cycle[i].first, cycle[i].second.channel, reason);
   }

@@ -10,6 +10,11 @@
 
 namespace pdc {
 
+// For a message about a rank that waits in a step in vain.
+inline constexpr const char* kJoinAdvice =
+    " If ranks have different numbers of batches, take the plan from transpile() or plan_of(), and "
+    "wrap the loop in `with join(plan):`.";
+
 // A collective for which all callers of a rank wait.
 struct Wait {
   uint64_t channel = 0, collective = 0;  // 0 if there is none

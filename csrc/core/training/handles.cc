@@ -120,6 +120,13 @@ std::shared_ptr<Replica> find_replica_for_step(int64_t handle) {
   return find(handle, Stage::kTraining);
 }
 
+bool note_feed(int64_t handle, uint64_t hash) {
+  if (is_forked_child()) return false;
+  std::lock_guard lock(process().mutex);
+  const auto found = process().replicas.find(handle);
+  return found != process().replicas.end() && found->second.replica->drift().note_feed(hash);
+}
+
 Stage stage_of(const std::string& key) {
   std::lock_guard lock(process().mutex);
   return process().plans[key].stage;

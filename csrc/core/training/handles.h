@@ -28,6 +28,8 @@ void close_plan(const std::string& key);
 std::shared_ptr<Replica> find_replica(int64_t handle);
 // Like find_replica(), and notes that the plan has reached its first step.
 std::shared_ptr<Replica> find_replica_for_step(int64_t handle);
+// As the drift check's, and false if the handle is not open. It does not count as an op.
+bool note_feed(int64_t handle, uint64_t hash);
 Stage stage_of(const std::string& key);
 
 // For a plan with several threads. The next `threads` replicas that open form a new team.

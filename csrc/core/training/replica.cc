@@ -142,6 +142,13 @@ void Replica::settle(const Call& call, const std::vector<Tensor>& watched,
   });
 }
 
+void Replica::zero_sums() {
+  for (int i = 0; i < buckets_; ++i) {
+    seat_.failing_all([&] { engine_->set_sums(i, std::string(engine_->sums(i).size(), 0)); });
+  }
+  tables_.clear();
+}
+
 void Replica::begin_step(const std::vector<Tensor>& watched, const std::vector<Tensor>& state) {
   open_step();
   // Runs that only accumulate send nothing, so the check comes with those that update.
@@ -155,9 +162,13 @@ void Replica::begin_step(const std::vector<Tensor>& watched, const std::vector<T
       } else {
         check_drift(step, watched);
       }
-    } catch (const CommunicationError&) {
+    } catch (const CommunicationError& error) {
       close_step();  // nothing is under way, so a broadcast can mend a drift
-      throw;
+      if (accumulate_steps_ == 1) throw;
+      seat_.channel().check_usable();
+      zero_sums();
+      throw CommunicationError(text(error.what(), " The earlier runs of this update may have used",
+                                    " the wrong weights, so their gradients now count as zeros."));
     }
   }
   ++step_;

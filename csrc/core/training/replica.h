@@ -115,6 +115,7 @@ class Replica {
   bool compresses() const { return update_is_due() && warmup_steps_ && engine_->is_warm(); }
   void check_drift(uint64_t step, const std::vector<Tensor>& watched);
   void heed_samples();
+  void zero_sums();
   void finish_transfer(int bucket);
   void settle(const Call& call, const std::vector<Tensor>& watched,
               const std::vector<Tensor>& state);

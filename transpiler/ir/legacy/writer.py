@@ -175,6 +175,9 @@ class LegacyWriter:
         self._fill(op.outputs[0].address, type_, 0)
         return op.outputs[0]
 
+    def order_detached_reads(self) -> None:
+        """Here detach() is an op like any other, and has moved with its readers."""
+
     def remove(self, ops: Sequence[Op]) -> None:
         for gather in (op for op in ops if op.type == OpType.GATHER_ROWS):
             for own, gathered in zip(gather.inputs[1:], gather.outputs[1:], strict=True):

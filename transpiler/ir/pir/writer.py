@@ -15,6 +15,8 @@ from ..graph import Op, TensorType, Var
 from ..writer import COUNTER, RING, Binary, OpType
 from .reader import initialisers
 
+_DETACH = "pd_op.share_data_"
+
 
 @contextmanager
 def writing(program: Program) -> Iterator["PirWriter"]:
@@ -113,6 +115,21 @@ class PirWriter:
         zeros = self.full(type_, 0)
         self._ops[op.address].result(0).replace_all_uses_with(zeros.address)
         return zeros
+
+    def order_detached_reads(self) -> None:
+        # To the executor it is another variable, which depends only on where it was detached.
+        for op in self._ops:
+            if op.name() != _DETACH:
+                continue
+            lasting = op.operand_source(0)
+            while (source := _source(lasting)) is not None and source.name() == _DETACH:
+                lasting = source.operand_source(0)
+            alias = op.result(0)
+            for reader in alias.all_used_ops() if lasting.persistable else ():
+                self._aim(reader)
+                for operand in reader.operands():
+                    if operand.source().is_same(alias):
+                        operand.set_source(_C_ops.share_data_(lasting))
 
     def remove(self, ops: Sequence[Op]) -> None:
         natives = [self._ops[op.address] for op in ops]
@@ -277,5 +294,5 @@ def _with_companions(op: Any) -> Iterator[Any]:
     users = [user for result in op.results() for user in result.all_used_ops()]
     yield op
     for user in users:
-        if user.name() in ("builtin.split", "pd_op.share_data_"):
+        if user.name() in ("builtin.split", _DETACH):
             yield from _with_companions(user)
