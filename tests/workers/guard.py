@@ -269,11 +269,14 @@ def counts_updates_and_not_runs():
 
 @on_both.add
 def writes_a_parameter_from_its_own_data():
-    training = plain().transpile()
+    training = plain().transpile().start().train([0])
     [weight] = (p for p in training.main.global_block().all_parameters() if p.name == WEIGHT)
     with training.building():
         paddle.assign(paddle.add(weight, training.loss), weight)
-    return refusal(training.start())
+    # After this, Paddle's hash of a legacy program is out of date.
+    training.save(f"changed-{own_rank()}")
+    training.exe = paddle.static.Executor(paddle.CPUPlace())
+    return refusal(training)
 
 
 @on_both.add

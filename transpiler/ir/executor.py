@@ -44,6 +44,13 @@ def renew_key(run: Any) -> None:
     """After its program has been changed."""
     given = run.program, run.scope, run.feed, run.fetch_list
     run.key = hash(executor._get_strong_program_cache_key_for_new_exe(*given))
+    _complete_key(run)
+
+
+def _complete_key(run: Any) -> None:
+    """Paddle's key for a legacy program misses ops that were added before it was saved."""
+    if isinstance(run.program, framework.Program):
+        run.key = hash((run.key, len(run.program.global_block().ops)))
 
 
 def is_cpu(place: Any) -> bool:
@@ -75,6 +82,7 @@ def watch_executors(watcher: Watcher) -> None:
     @wrap(executor._ExecutorCache._CachedData, "__init__")
     def _(paddles: Any, run: Any, *arguments: Any, **named: Any) -> None:
         paddles(run, *arguments, **named)
+        _complete_key(run)
         thread.afterwards = watcher.before_run(run)
 
     @wrap(executor._StandaloneExecutor, "run")

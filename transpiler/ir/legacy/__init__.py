@@ -35,7 +35,8 @@ class LegacyAdapter:
         return any(op.type == type_.value for op in program.global_block().ops)
 
     def digest(self, program: Program) -> int:
-        return hash(program.desc.cached_hash_str())
+        # Paddle's own hash misses what has changed before a flush, as by paddle.static.save.
+        return hash(program.desc.serialize_to_string())
 
     def feeds(self, main: Program) -> dict[str, Any]:
         variables = main.global_block().vars
