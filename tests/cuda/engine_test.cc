@@ -322,6 +322,21 @@ TEST(what_goes_through_the_host_reaches_the_device) {
   });
 }
 
+TEST(one_changed_value_on_the_device_stops_the_next_update) {
+  pdc::Replica::Options options = with_buckets(1);
+  options.watched = {"weight"};
+  const auto errors = on_every_seat(kPair, [&](pdc::Seat& seat) {
+    Trainee trainee(seat, kOnOneGpu, options);
+    Values values(30000, 1);
+    for (int step = 1; step <= 6; ++step) {
+      if (step == 6 && seat.replica() == 1) values[12345] = 2;
+      trainee.replica.begin_step({trainee.memory.make(DType::kFloat32, values)});
+      trainee.replica.end_step();
+    }
+  });
+  for (const std::string& error : errors) CHECK(contains(error, "before step 6, `weight` differs"));
+}
+
 TEST(sums_that_a_checkpoint_has_kept_count_in_the_next_update) {
   compare_engines(kPair, kOnOneGpu, with_buckets(1, 2), 0, [&](Trainee& trainee) {
     const auto step = [&] {

@@ -18,11 +18,16 @@ class Gate {
   std::promise<void> opening_;
 };
 
-void average(Trainee& trainee, const Tensors& gradients) {
-  trainee.replica.begin_step({});
+// The rest of a step, once the ranks have met for the drift check.
+void exchange(Trainee& trainee, const Tensors& gradients) {
   trainee.replica.start(0, gradients);
   trainee.replica.wait(0);
   trainee.replica.end_step();
+}
+
+void average(Trainee& trainee, const Tensors& gradients, const Tensors& weights = {}) {
+  trainee.replica.begin_step(weights);
+  exchange(trainee, gradients);
 }
 
 Tensors ones(const Trainee& trainee) {
@@ -30,9 +35,9 @@ Tensors ones(const Trainee& trainee) {
           trainee.memory.make(DType::kFloat32, {1})};
 }
 
-// Past the last of the drift check's early steps, in which the host waits.
-void settle_in(Trainee& trainee, const Tensors& gradients) {
-  for (int step = 0; step < 9; ++step) average(trainee, gradients);
+// Past the drift check's early full checks.
+void settle_in(Trainee& trainee, const Tensors& gradients, const Tensors& weights = {}) {
+  for (int step = 0; step < 9; ++step) average(trainee, gradients, weights);
   trainee.memory.values_of(gradients[0]);
 }
 
@@ -60,7 +65,7 @@ std::vector<std::string> errors_of(Body body, double timeout = 60,
 
 }  // namespace
 
-TEST(a_step_neither_waits_for_the_device_nor_takes_memory) {
+TEST(a_step_takes_no_memory_and_once_begun_does_not_wait_for_the_device) {
   for (const std::string codec : {"", "fp16", "onebit", "topk", "powersgd"}) {
     const auto errors = errors_of([&](Trainee& trainee, int rank) {
       const Memory& memory = trainee.memory;
@@ -71,17 +76,20 @@ TEST(a_step_neither_waits_for_the_device_nor_takes_memory) {
         trainee.replica.compress(options, memory.zeros(DType::kInt64, 1),
                                  memory.zeros(DType::kFloat32, floats), {});
       }
-      const Tensors gradients = ones(trainee),
+      const Tensors gradients = ones(trainee), weights = ones(trainee),
                     late{memory.make(DType::kFloat32, Values(600, 2 + 2 * rank))};
-      settle_in(trainee, gradients);
+      settle_in(trainee, gradients, weights);
       const std::string bytes = memory.bytes_of(late[0]);
 
-      Gate backward_pass(memory.stream());
-      memory.write(gradients[0], bytes);
       const size_t allocations = simulator::allocations;
-      for (int step = 0; step < 3; ++step) average(trainee, gradients);
+      for (int step = 0; step < 3; ++step) {
+        trainee.replica.begin_step(weights);
+        Gate backward_pass(memory.stream());
+        memory.write(gradients[0], bytes);
+        exchange(trainee, gradients);
+        backward_pass.open();
+      }
       CHECK(simulator::allocations == allocations);
-      backward_pass.open();
       CHECK(are_alike(memory.values_of(gradients[0]), Values(600, 3), 1e-5));
     });
     CHECK(errors[0].empty() && errors[1].empty());
@@ -94,8 +102,8 @@ TEST(the_backward_pass_goes_on_while_a_bucket_waits_for_a_peer) {
       [&](Trainee& trainee, int rank) {
         const Tensors gradients = ones(trainee);
         settle_in(trainee, gradients);
-        if (rank == 1) has_gone_on.get_future().wait();
         trainee.replica.begin_step({});
+        if (rank == 1) has_gone_on.get_future().wait();
         trainee.replica.start(0, gradients);
         if (rank == 0)
           simulator::enqueue(trainee.memory.stream(), [&] { has_gone_on.set_value(); });
@@ -110,8 +118,9 @@ TEST(a_rank_that_ends_with_transfers_under_way_finishes_them) {
   const auto errors = errors_of([&](Trainee& trainee, int rank) {
     const Tensors gradients = ones(trainee);
     settle_in(trainee, gradients);
+    trainee.replica.begin_step({});
     if (rank == 0) usleep(300000);
-    average(trainee, gradients);
+    exchange(trainee, gradients);
     if (rank == 1) return;
     usleep(300000);
     CHECK(trainee.memory.values_of(gradients[0]) == Values(600, 1));
@@ -124,7 +133,10 @@ TEST(a_peer_that_has_exited_is_named_and_the_device_is_set_free) {
   const auto errors = errors_of([&](Trainee& trainee, int rank) {
     const Tensors gradients = ones(trainee);
     settle_in(trainee, gradients);
-    if (rank == 0) step_and_go_on(trainee, gradients);
+    trainee.replica.begin_step({});
+    if (rank == 1) return;
+    exchange(trainee, gradients);
+    step_and_go_on(trainee, gradients);
   });
   CHECK(
       contains(errors[0], "rank 1 (127.0.0.1:") &&
@@ -137,10 +149,12 @@ TEST(a_silent_peer_is_named_at_the_timeout) {
       [&](Trainee& trainee, int rank) {
         const Tensors gradients = ones(trainee);
         settle_in(trainee, gradients);
+        trainee.replica.begin_step({});
         if (rank == 1) has_failed.get_future().wait();
         const std::shared_ptr<void> telling(nullptr, [&](void*) {
           if (rank == 0) has_failed.set_value();
         });
+        exchange(trainee, gradients);
         step_and_go_on(trainee, gradients);
       },
       3);
