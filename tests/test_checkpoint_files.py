@@ -78,8 +78,8 @@ def test_a_truncated_or_missing_file_is_named(saved):
 
 def test_a_newer_format_is_neither_loaded_nor_saved_over(saved):
     training, folder = saved
-    (folder / "manifest.json").write_text(json.dumps({"version": 3}))
-    assert "manifest.json has format version 3, which is newer" in refusal(training, folder)
+    (folder / "manifest.json").write_text(json.dumps({"version": 99}))
+    assert "manifest.json has format version 99, which is newer" in refusal(training, folder)
     with pytest.raises(CheckpointError, match="newer"):
         save(training, folder.parent, keep=1)
 

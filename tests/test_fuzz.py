@@ -27,7 +27,7 @@ from paddle_collective.ops.cost_model import CostModel
 from paddle_collective.ops.profile import Profile
 from paddle_collective.tools import units
 from paddle_collective.transpiler import CheckpointError, OneBit, PowerSGD, ShardedOptimizer
-from paddle_collective.transpiler.runtime.checkpoint.surroundings import generator_state
+from paddle_collective.transpiler.runtime.checkpoint.generator import generator_state
 
 pytestmark = [pytest.mark.xdist_group("fuzz"), pytest.mark.filterwarnings("ignore::UserWarning")]
 

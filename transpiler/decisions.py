@@ -102,6 +102,10 @@ class Decisions:
         return self.filled(Role.TRAINED) if self.exchange is Exchange.MEET else ()
 
     @property
+    def has_outer_optimizer(self) -> bool:
+        return (self.options.get("outer_lr", 1), self.options.get("outer_momentum", 0)) != (1, 0)
+
+    @property
     def backend(self) -> str:
         sizes = Counter(self.memory_groups).values()
         if self.library:

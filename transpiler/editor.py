@@ -7,7 +7,7 @@ from .analysis import Role, TrainingGraph
 from .buckets import Bucket
 from .decisions import Decisions
 from .gating import repeated_ops, update_ops
-from .gradients import row_producers
+from .gradients import row_producers, row_to_add, unsafe_lookups
 from .ir.graph import Op, Var
 from .lowering import Lowering, Schedule
 from .rollback import roll_back_until_due
@@ -161,9 +161,15 @@ class Editor:
         """Make each sparse gradient from all replicas' rows. This moves some backward ops."""
         sparse = (gradient for gradient in self._training.gradients if gradient.var.sparse)
         for number, gradient in enumerate(sparse):
-            is_padded = any(op.needs_last_row for op in gradient.parameter.writers)
-            extra_row = gradient.type.shape[0] - 1 if is_padded else -1
+            extra_row = row_to_add(self._training.graph, gradient.parameter)
             self._at(gradient.ready).gather_rows(number, row_producers(gradient), extra_row)
+
+    def pad_own_rows(self) -> None:
+        """Make the sparse gradients that are not sent as safe as those that are."""
+        for op, table in unsafe_lookups(self._training.graph):
+            if table.name not in self._decisions.sparse:
+                extra_row = row_to_add(self._training.graph, table)
+                self._at(op.index + 1).gather_rows(-1, [op], extra_row)
 
     def update_only_when_due(self) -> None:
         self._only_when_due(update_ops(self._training))

@@ -96,6 +96,18 @@ def row_producers(gradient: Gradient) -> list[Op]:
     return sorted(set(found), key=lambda op: op.index)
 
 
+def row_to_add(graph: Graph, table: Var) -> int:
+    """The one without which the optimizer would read past the end of a sparse gradient, or -1."""
+    is_needed = any(each.needs_last_row for op in table.writers for each in op.walk())
+    return float_type(graph, table).shape[0] - 1 if is_needed else -1
+
+
+def unsafe_lookups(graph: Graph) -> list[tuple[Op, Var]]:
+    """The gradient ops of the embeddings that have such a row, each with its table."""
+    pairs = ((op, var) for op in graph.ops if op.looks_up_rows for var in op.inputs)
+    return [(op, var) for op, var in pairs if var.persists and row_to_add(graph, var) >= 0]
+
+
 def _leading_to(graph: Graph, ends: set[Op]) -> set[Op]:
     """Those ops, and all whose temporaries they go on to use. These need this rank's own values."""
     found, used = set(), set[Var]()

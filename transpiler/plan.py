@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..ops.cluster import Cluster
 from .analysis import Role
@@ -9,6 +10,16 @@ from .decisions import Decisions, Exchange
 from .ir import Program
 
 _MAX_NAMES_SHOWN = 4
+
+
+@dataclass
+class Life:
+    """What a plan has done in one scope, since its startup program last ran there."""
+
+    checkpoints: list[str] = field(default_factory=list)
+    # Only where Paddle's ops serve.
+    runs: int = 0
+    as_left: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(repr=False, eq=False)
@@ -24,6 +35,10 @@ class Plan:
     _timeout: float
     _is_for_cpu: bool = True
     _scopes: set[int] = field(default_factory=set)  # the addresses of those that it has started in
+    _lives: dict[int, Life] = field(default_factory=dict)  # by the same addresses
+
+    def _life_in(self, scope: Any) -> Life:
+        return self._lives.setdefault(scope.raw_address(), Life())
 
     @property
     def size(self) -> int:

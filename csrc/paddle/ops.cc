@@ -82,9 +82,11 @@ char* extend(pdc::Tensor& tensor, size_t bytes) {
 }
 
 // `rows` alternates between ids and their gradients. The results have other names than these.
+// With a table of -1 nothing is sent.
 void gather_rows(Tensor& handle, Tensors& rows, int table, int64_t extra_row) {
   with_replica(handle, [&](auto& replica) {
-    std::vector<pdc::Tensor> all = replica.gather_rows(table, pdc::core_tensors(rows));
+    std::vector<pdc::Tensor> all = pdc::core_tensors(rows);
+    if (table >= 0) all = replica.gather_rows(table, all);
     if (extra_row >= 0) {
       const size_t id_bytes = phi::SizeOf(rows[0].dtype());
       std::memcpy(extend(all[0], id_bytes), &extra_row, id_bytes);  // the low bytes come first
@@ -133,11 +135,13 @@ Tensors update_is_due(const Tensor& handle, bool by_optimizer) {
 
 // Paddle prints every operand of a program at every step, so LocalSGD's snapshots, and then its
 // velocities if there are any, are handed over just once.
-void keep_local_state(Tensor& handle, const Tensors& all, int parameters) {
+void keep_local_state(Tensor& handle, const Tensors& all, int parameters, bool watch_all) {
+  using Extent = pdc::Engine::Extent;
   with_replica(handle, [&](auto& replica) {
     const std::vector<pdc::Tensor> tensors = tensors_for(replica, all);
     const auto middle = tensors.begin() + parameters;
-    replica.keep({tensors.begin(), middle}, {middle, tensors.end()});
+    replica.keep({tensors.begin(), middle}, {middle, tensors.end()},
+                 watch_all ? Extent::kWhole : Extent::kSample);
   });
 }
 
@@ -153,6 +157,13 @@ struct LocalOperands {
   std::vector<pdc::Tensor> parameters, constants;
   pdc::Tensor steps;
 };
+
+void settle_parameters(Tensor& handle, const Tensors& all, bool accept) {
+  with_replica(handle, [&](auto& replica) {
+    LocalOperands operands(replica, all, all.size() - 1);
+    replica.settle_parameters(operands.steps, std::move(operands.parameters), accept);
+  });
+}
 
 void begin_local_step(Tensor& handle, const Tensors& all, int parameters) {
   reporting([&] {
@@ -201,7 +212,8 @@ PDC_WRITING_OP(gather_rows).Attrs({"table: int", "extra_row: int64_t"});
 PDC_READING_OP(gather_turns);
 PDC_WRITING_OP(take_turn).Attrs({"turn: int"});
 PDC_READING_OP(end_step);
-PDC_READING_OP(keep_local_state).Attrs({"parameters: int"});
+PDC_READING_OP(keep_local_state).Attrs({"parameters: int", "watch_all: bool"});
+PDC_READING_OP(settle_parameters).Attrs({"accept: bool"});
 PDC_READING_OP(begin_local_step).Attrs({"parameters: int"});
 PDC_WRITING_OP(end_local_step)
     .Attrs({"parameters: int", "k_steps: int", "begin_step: int", "outer_lr: std::string",

@@ -93,6 +93,7 @@ void define_training(nanobind::module_& module) {
   nanobind::enum_<Call::Kind>(module, "Occasion")
       .value("SAVE", Call::Kind::kSaveCheckpoint)
       .value("LOAD", Call::Kind::kLoadCheckpoint)
+      .value("SYNCHRONIZE", Call::Kind::kSynchronize)
       .value("STARTUP", Call::Kind::kInit)
       .value("JOIN", Call::Kind::kJoin);
   module.def("begin_join", [](int64_t handle) { find_replica(handle)->begin_join(); });
@@ -112,6 +113,8 @@ void define_training(nanobind::module_& module) {
   module.def("close_plan", &close_plan);
   module.def("accumulated", &accumulated);
   module.def("shard_ranges", &shard_ranges);
+  module.def("shard_history",
+             [](int64_t handle) { return find_replica(handle)->sharded().shard().history(); });
   module.def("copy_shard", &copy_shard);
   module.def("resume", &resume);
 }

@@ -1,8 +1,11 @@
 """ShardedOptimizer among loaded files, odd programs and bad disks. Each is one rank's part."""
 
+import errno
 import os
+from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import fed
 import models
@@ -112,14 +115,19 @@ def file_of_an_offloaded_job():
 
 @all_of.add
 def shard_in_a_single_process():
-    """Whether it raises, or else makes a parameter NaN."""
+    """The error of training on from it, and whether the weights alone load."""
     shown = []
     for optimizer in "momentum", "adam":
-        sharded(optimizer=optimizer).train([0]).save(f"shard-{own_rank()}")
-        alone = Training("mlp", optimizer, "float64").start()
-        alone.load(f"shard-{own_rank()}")
-        raised = outcome(lambda alone=alone: alone.train([1]), Exception)
-        shown.append(raised or any(np.isnan(each).any() for each in alone.parameters().values()))
+        training, path = sharded(optimizer=optimizer).train([0]), f"shard-{own_rank()}"
+        training.save(path)
+        alone, bare = (Training("mlp", each, "float64").start() for each in (optimizer, None))
+        bare.load(path)
+        raised = outcome(lambda a=alone, path=path: (a.load(path), a.train([1])), Exception)
+        saved, never_stopped = training.parameters(), training.train([1]).parameters()
+        again = sharded(optimizer=optimizer)
+        again.load(path)
+        resumed = again.train([1]).parameters()
+        shown.append((raised, (saved, bare.parameters()), (never_stopped, resumed)))
     return shown
 
 
@@ -133,18 +141,51 @@ def weights_set_on_one_rank_between_checks():
 
 @all_of.add
 def fetched_gradients():
-    """A raw one, a copy of it, and that of one process; twice."""
-    found = []
-    for copies, is_sharded in (False, True), (True, True), (True, False):
+    """The errors of a raw one and a clipped one; and a copy, with that of one process."""
+    errors, copies = [], []
+    for optimizer in "sgd", "global_clip":
+        training = Training("plain", optimizer, "float64")
+        raw = training.minimized[1][0][1]
+        given = training.minimized[0][-1]
+        given = given.operand_source(2) if IS_PIR else given.input("Grad")[0]
+        training.transpile(rewriter=ShardedOptimizer).start()
+        feed = training.share(models.batch(0))
+        for fetched in raw, given:
+            errors.append(outcome(partial(training.run, feed, [fetched, training.loss])))
+        training.run(feed, [training.loss])
+    for is_sharded in True, False:
         training = Training("plain", "sgd", "float64")
         with training.building():
-            gradient = training.minimized[1][0][1]
-            fetched = paddle.assign(gradient) if copies else gradient
+            fetched = paddle.assign(training.minimized[1][0][1])
         if is_sharded:
             training.transpile(rewriter=ShardedOptimizer)
         training.start()
-        found.append([training.run(training.share(models.batch(n)), [fetched])[0] for n in (0, 1)])
-    return found
+        copies.append([training.run(training.share(models.batch(n)), [fetched])[0] for n in (0, 1)])
+    return errors, copies
+
+
+@all_of.add
+def file_that_fails_on_its_second_reading():
+    training = sharded().train(range(3))
+    save(training, "read twice")
+    expected, readings = training.train([3]).parameters(), Counter()
+
+    def failing(path):
+        readings[path] += 1
+        if own_rank() == 1 and readings[path] == 2 and path.name.startswith("replica-1"):
+            raise OSError(errno.EIO, "Input/output error")
+        return read_bytes(path)
+
+    read_bytes = Path.read_bytes
+    with mock.patch.object(Path, "read_bytes", failing):
+        messages = [outcome(lambda: load(training, "read twice"))]
+    messages += [refusal(training), outcome(lambda: save(training, "read twice"))]
+    training.save(f"spoiled-{own_rank()}")
+    fresh = sharded()
+    fresh.load(f"spoiled-{own_rank()}")
+    of_the_file = refusal(fresh)
+    load(training.start(), "read twice")
+    return messages, of_the_file, expected, training.train([3]).parameters()
 
 
 @all_of.add

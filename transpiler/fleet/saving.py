@@ -1,19 +1,22 @@
 """What `fleet.save_persistables` and its siblings call, in the place of a runtime of Paddle's."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.distributed.io import is_persistable
 
 from ..ir import adapter_for
 from ..runtime.plans import attached_to
-from . import job
+from . import helpers, job
+from .sharded_saving import save_whole
 
 INFERENCE_PREFIX = "model"
 
 
 class Runtime:
-    """Scripts save on every rank or on the first alone, so nothing here may wait for another."""
+    """Scripts save on every rank or on the first alone, so no save here may wait for another."""
 
     def _init_worker(self, scopes: Any = None) -> None:
         """There is no server to connect to."""
@@ -24,16 +27,16 @@ class Runtime:
     def _save_persistables(
         self, executor: Any, dirname: Any, main_program: Any = None, mode: int = 0
     ) -> None:
-        if _is_first():
-            lasts = paddle.distributed.io.is_persistable
-            main = _plain(main_program)
-            if (plan := attached_to(main)) and plan._decisions.sharding and plan.size > 1:
-                job.say_once(
-                    "under strategy.sharding, fleet saves all parameters but only this worker's "
-                    "part of the optimizer's state, so a job cannot resume from it. For that, "
-                    "call save_checkpoint(plan_of(program), folder) on every worker."
-                )
-            paddle.static.save_vars(executor, os.fspath(dirname), main, predicate=lasts)
+        main, folder = _plain(main_program), Path(dirname)
+        if (plan := attached_to(main)) and plan._decisions.sharding:
+            save_whole(plan, executor, folder, main)
+        elif _is_first():
+            paddle.static.save_vars(executor, str(folder), main, predicate=is_persistable)
+
+    def _load_persistables(self, path: Any, mode: int = 0) -> None:
+        helpers.barrier()  # others may still be saving
+        executor, main = paddle.static.Executor(), _plain(None)
+        paddle.static.load_vars(executor, os.fspath(path), main, predicate=is_persistable)
 
     def _save_inference_model(
         self,

@@ -40,6 +40,9 @@ class Adapter(Protocol):
     def feeds(self, main: Program) -> dict[str, Any]:
         """Paddle's own objects for them, by name."""
 
+    def fetched(self, main: Program, entry: Any) -> Any:
+        """Paddle's own object for an entry of a `fetch_list`, or None."""
+
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         """Check that an op on a user's value can be added at the end of the program."""
 

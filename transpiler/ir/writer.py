@@ -46,6 +46,7 @@ class OpType(str, enum.Enum):
     FENCE = "pdc_fence"
     UPDATE_IS_DUE = "pdc_update_is_due"
     KEEP_LOCAL_STATE = "pdc_keep_local_state"
+    SETTLE_PARAMETERS = "pdc_settle_parameters"
     BEGIN_LOCAL_STEP = "pdc_begin_local_step"
     END_LOCAL_STEP = "pdc_end_local_step"
     FINISH_JOIN = "pdc_finish_join"
@@ -138,7 +139,8 @@ class Writer(Protocol):
     def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
         """Move the ops that make a sparse gradient here, and give them all replicas' rows.
 
-        Unless it is -1, `extra_row` is among them too, with zeros.
+        Unless it is -1, `extra_row` is among them too, with zeros. With a `table` of -1 they
+        get no other replica's.
         """
 
     # Paddle's ops. Only `assign` changes its operands.

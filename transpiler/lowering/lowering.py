@@ -68,7 +68,8 @@ class Lowering(ABC):
         for name, type_ in state.items():
             self.writer.create(name, type_)
 
-    def retake_snapshots(self) -> None:
+    def retake_snapshots(self, root: int) -> None:
+        """After the parameters have been broadcast."""
         names = self._decisions.meeting
         for parameter, snapshot in zip(self.variables(names), self._snapshots(), strict=True):
             self.writer.assign(parameter, snapshot)
@@ -137,6 +138,10 @@ class Lowering(ABC):
 
     @abstractmethod
     def average(self, names: Sequence[str]) -> None: ...
+
+    def settle_parameters(self, accept: bool) -> None:
+        """See csrc/core/training/replica.h. For Paddle's ops, runtime/set_weights.py does it."""
+        raise NotImplementedError
 
     def finish_join(self) -> None:
         """Only our own ops can serve other ranks."""

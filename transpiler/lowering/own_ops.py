@@ -84,14 +84,21 @@ class OwnOps(Lowering):
             rates=[rule.rate for rule in rules],
         )
 
-    def retake_snapshots(self) -> None:
-        super().retake_snapshots()
+    def retake_snapshots(self, root: int) -> None:
+        super().retake_snapshots(root)
+        if velocities := self._velocities():
+            self._add(OpType.BROADCAST, velocities, root=root)
         self._hand_over_local_state()
 
     def _hand_over_local_state(self) -> None:
         if snapshots := self._snapshots():
             kept = [*snapshots, *self._velocities()]
-            self._add(OpType.KEEP_LOCAL_STATE, kept, parameters=len(snapshots))
+            watch_all = self._decisions.has_outer_optimizer  # which would enlarge any change
+            self._add(OpType.KEEP_LOCAL_STATE, kept, parameters=len(snapshots), watch_all=watch_all)
+
+    def settle_parameters(self, accept: bool) -> None:
+        operands = [self._steps(), *self.variables(self._decisions.meeting)]
+        self._add(OpType.SETTLE_PARAMETERS, operands, accept=accept)
 
     def broadcast(self, names: Sequence[str], root: int) -> None:
         self._add(OpType.BROADCAST, self.variables(names), root=root)

@@ -93,17 +93,27 @@ class PaddleOps(Lowering):
 
     def broadcast(self, names: Sequence[str], root: int) -> None:
         for var, type_ in zip(self.variables(names), self._types(names), strict=True):
-            if self._decisions.library != "xccl":
-                received = self.writer.broadcast(var, root)
-            else:
-                # Paddle 3 has no broadcast for custom devices.
-                own = var if self._cluster.rank == root else self.writer.full(type_, 0)
-                received = self.writer.all_reduce(own)
-            self.writer.assign(received, var)
+            self._broadcast(var, type_, root)
+
+    def _broadcast(self, var: Var, type_: TensorType, root: int) -> None:
+        if self._decisions.library != "xccl":
+            received = self.writer.broadcast(var, root)
+        else:
+            # Paddle 3 has no broadcast for custom devices.
+            own = var if self._cluster.rank == root else self.writer.full(type_, 0)
+            received = self.writer.all_reduce(own)
+        self.writer.assign(received, var)
 
     def average(self, names: Sequence[str]) -> None:
         for pack in _packs(self.variables(names), self._types(names)):
             self._unfuse(self._all_reduce(self._fuse(pack), pack.dtype, self._cluster.size), pack)
+
+    def retake_snapshots(self, root: int) -> None:
+        super().retake_snapshots(root)
+        for velocity, type_ in zip(
+            self._velocities(), self._velocity_types().values(), strict=True
+        ):
+            self._broadcast(velocity, type_, root)
 
     @functools.cached_property
     def _step(self) -> Var:
@@ -153,6 +163,11 @@ class PaddleOps(Lowering):
         """Nothing is left open."""
 
     def gather_rows(self, number: int, ops: Sequence[Op], extra_row: int) -> None:
+        if number < 0:
+            raise TranspileError(
+                "Paddle's Adam reads past the end of a sparse gradient, and only our own ops can "
+                "stop that. Give it lazy_mode=True, or build the embedding with sparse=False."
+            )
         raise TranspileError(
             f"the gradient of `{self._decisions.sparse[number]}` is sparse, and Paddle's own "
             "collectives cannot send that. Build the embedding with sparse=False, or on the CPU "

@@ -19,6 +19,7 @@ from ..compression import Compression, choose_compression, codec_of
 from ..decisions import BucketPlan, Decisions, Exchange, Options, VariablePlan
 from ..editor import Editor
 from ..errors import TranspileError, checking_arguments
+from ..gradients import unsafe_lookups
 from ..ir import Program, adapter_for
 from ..ir.executor import is_cpu
 from ..ir.graph import Graph, TensorType
@@ -28,6 +29,7 @@ from ..plan import Plan
 from ..runtime.changes import note_as_verified
 from ..runtime.guard import guard
 from ..runtime.plans import register
+from ..runtime.shard_access import seal_shards, takes_any_velocity
 from ..shard_reader import ShardedUpdate
 from ..tuning import Fabric
 from ..update_settings import update_settings
@@ -137,7 +139,8 @@ class Collective:
 
         originals = startup.clone(), main.clone()
         key = None
-        if decisions.replicas > 1 or decisions.packing or self._rewrites_one_replica():
+        has_work = decisions.packing or self._rewrites_one_replica()
+        if decisions.replicas > 1 or has_work or unsafe_lookups(graph):
             key = f"paddle_collective.plan_{next(_numbers)}"
 
             def rewrite(program: Program) -> dict[str, TensorType]:
@@ -145,6 +148,7 @@ class Collective:
                     lowering = lowering_for(writer, decisions, cluster, key)
                     editor = Editor(training, decisions, lowering)
                     with editor.around_static_collectives():
+                        editor.pad_own_rows()
                         self._rewrite(editor, choices)
                     editor.finish()
                 return lowering.state
@@ -170,6 +174,8 @@ class Collective:
             plan._is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
         note_as_verified(main, graph)
         register(plan)
+        if takes_any_velocity(decisions):
+            seal_shards()
         guard.watch()
         return plan
 

@@ -1,5 +1,6 @@
 """Collectives on a plan's variables, outside its steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ...ops._core import Occasion
@@ -7,6 +8,8 @@ from ...ops.cluster import whole_number
 from ..analysis import Role
 from ..plan import Plan
 from .changes import catch_up, keep_local
+from .checkpoint.agreement import check_weights
+from .checkpoint.job import Job
 from .checkpoint.together import Together
 from .programs import (
     averaging_program,
@@ -15,8 +18,10 @@ from .programs import (
     require_plan,
     sharing_program,
 )
-from .replicas import open_replicas
 from .scopes import handle_in, has_value, read
+from .set_weights import accept_weights, restart_set_weights
+
+_CHECK_INTERVAL = 100
 
 
 def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> None:
@@ -28,7 +33,10 @@ def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> Non
     require_plan(plan)
     root = whole_number("root", root, 0, plan.size - 1)
     if plan._key is not None:
-        _run(plan, broadcast_program(plan, root), scope)
+        job = Job(plan, scope)
+        job.settle_weights()
+        job.run(broadcast_program(plan, root))
+        job.settle_weights(accept=True)
 
 
 def synchronize(plan: Plan, *, scope: Any = None) -> None:
@@ -40,7 +48,23 @@ def synchronize(plan: Plan, *, scope: Any = None) -> None:
     require_plan(plan)
     names = plan._decisions.meeting + plan._decisions.filled(Role.STATISTICS)
     if names and plan._decisions.replicas > 1:
-        _run(plan, averaging_program(plan, names), scope)
+        job = Job(plan, scope)
+        if plan._decisions.meeting:
+            check_weights(job, Occasion.SYNCHRONIZE)
+        job.run(averaging_program(plan, names))
+        job.settle_weights(accept=True)
+
+
+def before_library_run(plan: Plan, scope: Any) -> Callable[[], None] | None:
+    """Where Paddle's ops serve, the checks that ours make in a step. Returns what is to follow."""
+    life, meets = plan._life_in(scope), bool(plan._decisions.meeting)
+    runs = life.runs + 1
+    if runs % _CHECK_INTERVAL == 0 if runs >= _CHECK_INTERVAL else runs & (runs - 1) == 0:
+        check_weights(Job(plan, scope), Occasion.SYNCHRONIZE)
+    elif meets:
+        restart_set_weights(plan, scope, executor_for(plan).place)
+    life.runs = runs
+    return (lambda: accept_weights(plan, scope)) if meets else None
 
 
 def start_late(plan: Plan, scope: Any) -> None:
@@ -74,10 +98,3 @@ def share_gained(plan: Plan, scope: Any) -> None:
     names = [name for name in plan._decisions.broadcast if name in own and has_value(scope, name)]
     if names and handle:
         executor_for(plan).run(sharing_program(plan, sorted(names)), scope=scope)
-
-
-def _run(plan: Plan, program: Any, scope: Any) -> None:
-    if replicas := open_replicas(plan, scope):
-        replicas._run_once(program)
-    else:
-        executor_for(plan).run(program, scope=scope)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,9 +22,10 @@ from ..ir.writer import OpType
 from ..lowering.lowering import handle_name
 from ..plan import Plan
 from . import changes
-from .between_steps import share_gained
+from .between_steps import before_library_run, share_gained
 from .plans import attach, attached_to, live_plans
 from .scopes import handle_in
+from .shard_access import require_fetchable
 
 _MAX_FORMS = 4096
 
@@ -34,6 +36,7 @@ class _Form:
 
     key: int  # for the executor's cache
     handle: int | None  # while the drift check wants to know what is fed
+    on_library: "weakref.ref[Plan] | None"  # the plan, if Paddle's ops carry it out
 
 
 class _Guard:
@@ -57,7 +60,8 @@ class _Guard:
         run.key = form.key
         if form.handle and not note_feed(form.handle, _hash_of(run.feed)):
             form.handle = None
-        return None
+        plan = form.on_library() if form.on_library else None
+        return before_library_run(plan, run.scope) if plan else None
 
     def before_dataset(self, program: Program, scope: Any, place: Any, dataset: Any) -> None:
         with self._lock:
@@ -79,6 +83,9 @@ class _Guard:
         renews = ir.replaces_variables(program)
         self._renewals[address] += renews
         plan = None
+        # Also a plan that has left its programs as they were.
+        for each in (restarted := (*starting, *notes.get("starts", ()))):
+            each._lives.pop(address, None)
         if starting:
             for each in starting:
                 _require_place(each, run.place)
@@ -87,6 +94,8 @@ class _Guard:
                 gc.collect()  # those that were dropped give back their threads and sockets
         elif not notes.get("between steps"):
             plan = self._look(program, scope, run.place, is_editable=program is run.program)
+            if plan and plan._decisions.sharding:
+                require_fetchable(plan, program, run.fetch_list)
             if ir.digest(program) != digest:
                 renew_key(run)
                 which = None
@@ -95,8 +104,12 @@ class _Guard:
             self._forms.clear()
         handle = handle_in(scope, plan) if plan and run.feed else None
         wants_feeds = handle and note_feed(handle, _hash_of(run.feed))
-        if which and not (starting or renews):
-            self._forms[which] = _Form(run.key, handle if wants_feeds else None)
+        on_library = plan if plan and plan._decisions.library else None
+        if which and not (restarted or renews):
+            watched = weakref.ref(on_library) if on_library else None
+            self._forms[which] = _Form(run.key, handle if wants_feeds else None, watched)
+        if on_library:
+            return before_library_run(on_library, scope)
         return functools.partial(_after_start, starting, scope) if starting else None
 
     def _look(self, program: Program, scope: Any, place: Any, is_editable: bool) -> Plan | None:

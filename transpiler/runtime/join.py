@@ -1,6 +1,5 @@
 """Lets ranks with different numbers of batches finish together."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,10 +11,12 @@ from ..errors import TranspileError
 from ..ir import adapter_for
 from ..ir.writer import STATIC_HANDLE
 from ..plan import Plan
-from .checkpoint.surroundings import restore_scheduler, scheduler_state
+from .checkpoint.agreement import check_weights
+from .checkpoint.job import Job
 from .checkpoint.together import Together
 from .programs import executor_for, joining_program, require_plan
 from .replicas import open_replicas
+from .scheduler import restore_scheduler, scheduler_state
 from .scopes import handle_in
 
 _open: list[Plan] = []
@@ -44,6 +45,8 @@ def join(plan: Plan, *, scope: Any = None) -> Iterator[None]:
         raise RuntimeError(
             "the startup program has not run in this scope since transpile(). Run it before join()."
         )
+    # A rank with no batches takes part in no drift check, and what it had set would be lost.
+    check_weights(Job(plan, scope), Occasion.JOIN)
     begin_join(handle)
     _open.append(plan)
     try:
@@ -75,9 +78,8 @@ def _fault(plan: Plan) -> str | None:
 
 def _follow_longest(plan: Plan, handle: int, steps: int) -> None:
     """A scheduler lives in Python, and has stood still on the ranks that ran out."""
-    if (own := scheduler_state(plan.main_program)) is None:
-        return
-    message = json.dumps(own, default=lambda number: number.tolist())
-    ranks = Together.through(plan.rank, handle, Occasion.JOIN).each(lambda: (steps, message))
-    _, longest = max(ranks, key=lambda each: each[0])
-    restore_scheduler(plan.main_program, json.loads(longest))
+    main = plan.main_program
+    if getattr(main, "lr_scheduler", None) is not None:
+        ranks = Together.through(plan.rank, handle, Occasion.JOIN)
+        states = ranks.each(lambda: (steps, scheduler_state(main)))
+        restore_scheduler(main, max(states, key=lambda each: each[0])[1])

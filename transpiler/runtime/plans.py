@@ -10,6 +10,7 @@ from ..errors import TranspileError
 from ..ir import Program
 from ..ir.executor import notes_on
 from ..plan import Plan
+from .scheduler import note_scheduler
 
 _live: list[weakref.ref[Plan]] = []
 
@@ -17,6 +18,7 @@ _live: list[weakref.ref[Plan]] = []
 def register(plan: Plan) -> None:
     _live.append(weakref.ref(plan, _live.remove))
     attach(plan, plan.main_program)
+    note_scheduler(plan.main_program)
     notes = notes_on(plan.startup_program)
     notes["starts"] = (*notes.get("starts", ()), plan)
     if plan._key:

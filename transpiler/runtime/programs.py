@@ -34,7 +34,7 @@ def broadcast_program(plan: Plan, root: int, names: Sequence[str] | None = None)
     program = adapter_for(plan.main_program).new_program()
     with _lowering(plan, program) as lowering:
         lowering.broadcast(plan._decisions.broadcast if names is None else names, root)
-        lowering.retake_snapshots()
+        lowering.retake_snapshots(root)
         if plan._decisions.sharding:
             lowering.settle_shards(root)
     return program
@@ -52,6 +52,13 @@ def settling_program(plan: Plan, clear: bool) -> Program:
     program = adapter_for(plan.main_program).new_program()
     with _lowering(plan, program) as lowering:
         lowering.settle_shards(clear=clear)
+    return program
+
+
+def weights_program(plan: Plan, accept: bool) -> Program:
+    program = adapter_for(plan.main_program).new_program()
+    with _lowering(plan, program) as lowering:
+        lowering.settle_parameters(accept)
     return program
 
 

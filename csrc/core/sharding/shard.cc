@@ -5,7 +5,7 @@
 namespace pdc {
 namespace {
 
-// NaN in either dtype: a Momentum that takes a shard for a whole velocity, as 2.6's does, shows it.
+// NaN in either dtype. transpiler/runtime/shard_access.py knows it too.
 constexpr uint64_t kStampMark = 0x7fff'6463'7fff'6864;
 // In a chunk, each variable's stretch takes a multiple of this: whole cache lines in either dtype.
 constexpr size_t kStretchValues = 16;

@@ -46,6 +46,7 @@ class Shard {
   const std::vector<Parameter>& parameters() const { return parameters_; }
   // What the scope's variables are to be.
   const std::vector<Tensor>& variables() const { return variables_; }
+  uint64_t history() const { return history_; }
   const Parameter& parameter_of(size_t variable) const {
     return parameters_[places_.at(variable).parameter];
   }

@@ -76,7 +76,8 @@ void ShardedUpdate::settle(Call call, const std::vector<Tensor>& state, uint64_t
     throw CommunicationError(
         text(finding.fault.c_str(),
              ". Under ShardedOptimizer, paddle.static.save writes at most one rank's part of the "
-             "optimizer's state. Use save_checkpoint and load_checkpoint."));
+             "optimizer's state. Use save_checkpoint and load_checkpoint; or call "
+             "fleet.save_persistables on every worker, with one folder."));
   }
   if (const size_t rank =
           first_rank([&](const Report& each) { return each.history != reports[0].history; });

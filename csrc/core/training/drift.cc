@@ -137,6 +137,15 @@ void DriftCheck::compare(uint64_t step, const Tensors& variables) {
   were_equal_ = true;
 }
 
+void DriftCheck::report(uint64_t step, size_t variable, const std::string& finding) const {
+  throw CommunicationError(text(
+      "the replicas have drifted apart: before step ", step, ", `", names_.at(variable), "` ",
+      finding,
+      ". After one rank has loaded or set weights, call broadcast_parameters(plan) on every "
+      "rank; in a fleet script, plan_of() is the plan. Step a learning-rate scheduler on every "
+      "rank alike, and give all the same optimizer."));
+}
+
 void DriftCheck::judge(const Call& call, const Tensors& variables,
                        const std::vector<float>& suspect) {
   std::vector<size_t> to_mend;
@@ -152,13 +161,9 @@ void DriftCheck::judge(const Call& call, const Tensors& variables,
     share_flags(seat_, call, apart);
     const auto odd = std::find_if(apart.begin(), apart.end(), [](float flag) { return flag > 0; });
     if (odd != apart.end()) {
-      throw CommunicationError(text(
-          "the replicas have drifted apart: before step ", call.step, ", `", names_.at(i),
-          "` differs between ", seat_.name(seat_.first_active()), " and ",
-          seat_.name(odd - apart.begin()),
-          ". After one rank has loaded or set weights, call broadcast_parameters(plan) on every "
-          "rank; in a fleet script, plan_of() is the plan. Step a learning-rate scheduler on every "
-          "rank alike, and give all the same optimizer."));
+      report(call.step, i,
+             text("differs between ", seat_.name(seat_.first_active()), " and ",
+                  seat_.name(odd - apart.begin())));
     }
     if (was_updated) to_mend.push_back(i);
   }

@@ -31,6 +31,7 @@ class DriftCheck {
   // A difference that rounding in the optimizer explains is mended from the first replica instead.
   bool compare_if_due(uint64_t step, const Tensors& variables);
   void compare(uint64_t step, const Tensors& variables);
+  [[noreturn]] void report(uint64_t step, size_t variable, const std::string& finding) const;
 
   // Before the step's first collective.
   void offer_sample(uint64_t step, const Tensors& variables);

@@ -320,42 +320,4 @@ void Replica::take_turn(int turn, const std::vector<Tensor>& gradients) {
   });
 }
 
-LocalState Replica::local_state(std::vector<Tensor> parameters) const {
-  return {std::move(parameters), local_.snapshots, local_.velocities};
-}
-
-void Replica::begin_local_step(const Tensor& steps, std::vector<Tensor> parameters) {
-  open_step();
-  step_ = engine_->count_in(steps) + 1;
-  drift_.count_step();
-  // Not in the startup program, because users load weights after that.
-  if (step_ == 1) engine_->take_snapshots(local_state(std::move(parameters)));
-}
-
-void Replica::end_local_step(const Tensor& counter, const Schedule& schedule,
-                             std::vector<Tensor> parameters, std::vector<Tensor> constants) {
-  const int64_t steps = step_, past_warm_up = steps - schedule.begin_step;
-  engine_->set_count(counter, steps);
-  if (!schedule.meets_after(steps)) return close_step();
-  if (join_) join_->begin_round(true, 1);
-  const LocalState state = local_state(std::move(parameters));
-  // The parameters differ by now, but where they started from must not.
-  constants.insert(constants.end(), state.snapshots.begin(), state.snapshots.end());
-  const bool is_packed = warmup_steps_ && past_warm_up > 0 && steps > *warmup_steps_;
-  const Call call = call_in_step(Call::Kind::kMeeting);
-  const auto closing_on_drift = [&](auto check) {
-    try {
-      check();
-    } catch (const CommunicationError&) {
-      close_step();
-      throw;
-    }
-  };
-  closing_on_drift([&] { check_drift(step_, constants); });
-  if (join_) join_->announce({Join::Notice::What::kMeeting, call});
-  engine_->meet(call, state, past_warm_up > 0 ? schedule.outer : OuterOptimizer(), is_packed);
-  closing_on_drift([&] { drift_.heed_samples(); });
-  close_step();
-}
-
 }  // namespace pdc

@@ -53,10 +53,6 @@ class Replica {
   // Between steps.
   void broadcast(const std::vector<Tensor>& variables, int root_rank);
   void average(const std::vector<Tensor>& variables);
-  // Where LocalSGD has its snapshots and velocities from now on.
-  void keep(std::vector<Tensor> snapshots, std::vector<Tensor> velocities) {
-    local_ = {{}, std::move(snapshots), std::move(velocities)};
-  }
   // From now on, after its warm-up. With `rules`, a list a bucket, we do the optimizer's work.
   void compress(const Compressor::Options& options, Tensor steps, Tensor state,
                 std::vector<std::vector<UpdateRule>> rules);
@@ -97,7 +93,15 @@ class Replica {
   void share_norms(const std::vector<int>& parameters, const std::vector<Tensor>& norms);
   void update_shards(const std::vector<Tensor>& operands);
 
-  // A step of LocalSGD. `steps` is the program's count of those that have ended.
+  // LocalSGD, in replica_local.cc. `steps` is the program's count of those that have ended.
+  //
+  // A parameter that the script sets between two steps starts anew: its snapshot is taken again
+  // and its velocity cleared, so that no meeting takes the change for training.
+  //
+  // Where the snapshots and velocities are from now on. The parameters equal the snapshots.
+  void keep(std::vector<Tensor> snapshots, std::vector<Tensor> velocities, Engine::Extent watched);
+  // Between steps, looks for what has been set. With `accept`, the change was ours.
+  void settle_parameters(const Tensor& steps, std::vector<Tensor> parameters, bool accept);
   void begin_local_step(const Tensor& steps, std::vector<Tensor> parameters);
   void end_local_step(const Tensor& steps, const Schedule& schedule, std::vector<Tensor> parameters,
                       std::vector<Tensor> constants);
@@ -129,6 +133,10 @@ class Replica {
   void fail_for_abandoned_step();
   void require_no_open_step();
   LocalState local_state(std::vector<Tensor> parameters) const;
+  void note_parameters(const std::vector<Tensor>& parameters);
+  void accept_parameters(const std::vector<Tensor>& parameters);
+  void restart_set_parameters(const Tensor& steps, std::vector<Tensor> parameters);
+  void compare_starts(std::vector<Tensor> constants);
   Call call_in_step(Call::Kind kind, int bucket = -1) const;
 
   Seat seat_;
@@ -149,7 +157,11 @@ class Replica {
   bool has_overflowed_ = false, is_spoiled_ = false;
   std::set<int> under_way_;  // buckets
   size_t masked_ = 0;
+  // Of LocalSGD.
   LocalState local_;  // without the parameters, whose memory may change
+  Engine::Extent watched_ = Engine::Extent::kSample;
+  std::vector<uint64_t> as_left_;  // the parameters' checksums after our last change
+  std::vector<float> were_set_;    // 1 for those that the script has set since the last meeting
   // Atomic, to notice a script that lets several threads into one scope.
   std::atomic<uint64_t> step_{0};
   std::atomic<bool> step_is_open_{false};

@@ -39,7 +39,10 @@ void Replica::serve_round(int runs, const LocalState& state) {
 void Replica::finish_join(std::vector<Tensor> variables, const std::optional<LocalRun>& local) {
   require_no_open_step();
   if (!join_) throw CommunicationError("the startup program has run again inside join().");
-  if (local) step_ = engine_->count_in(local->steps);
+  if (local) {
+    step_ = engine_->count_in(local->steps);
+    restart_set_parameters(local->steps, local->parameters);
+  }
   const LocalState state = local ? local_state(local->parameters) : LocalState{};
   int runs = local ? !local->schedule.meets_after(step_) : step_ % accumulate_steps_;
   for (;; runs = 0) {
@@ -68,6 +71,7 @@ void Replica::finish_join(std::vector<Tensor> variables, const std::optional<Loc
     variables.insert(variables.end(), kept->begin(), kept->end());
   }
   broadcast(variables, last - steps.begin());
+  if (local) accept_parameters(state.parameters);
 }
 
 }  // namespace pdc

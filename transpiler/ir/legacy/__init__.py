@@ -42,6 +42,10 @@ class LegacyAdapter:
         variables = main.global_block().vars
         return {name: var for name, var in variables.items() if var.is_data and not var.persistable}
 
+    def fetched(self, main: Program, entry: Any) -> Any:
+        name = getattr(entry, "name", entry)
+        return main.global_block().vars.get(name) if isinstance(name, str) else None
+
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         if main.current_block_idx != 0:
             raise TranspileError(IN_CONTROL_FLOW)

@@ -42,6 +42,9 @@ class PirAdapter:
         values = (op.result(0) for op in main.global_block().ops if op.name() == "pd_op.data")
         return {value.name: value for value in values if not value.persistable}
 
+    def fetched(self, main: Program, entry: Any) -> Any:
+        return entry if isinstance(entry, paddle.pir.Value) else None
+
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         block = main.global_block()
         if paddle.base.libpaddle.pir.get_current_insertion_point().block() != block:

@@ -8,13 +8,15 @@ import paddle
 from ....ops._core import steps_begun
 from ...analysis import Role
 from ...errors import CheckpointError
+from ...ir import Program
 from ...ir.graph import TensorType
 from ...ir.writer import STEPS_KEY
 from ...lowering.lowering import OUTER_VELOCITY_KEY, SNAPSHOT_KEY, handle_name
 from ...plan import Plan
-from ..programs import executor_for, require_plan
+from ..programs import executor_for, require_plan, weights_program
 from ..replicas import open_replicas
 from ..scopes import has_value, read
+from ..set_weights import accept_weights, restart_set_weights
 
 SHARED = "shared"
 
@@ -34,8 +36,9 @@ class Job:
     def __init__(self, plan: Plan, scope: Any) -> None:
         require_plan(plan)
         self.plan, self.decisions = plan, plan._decisions
-        if replicas := open_replicas(plan, scope):
-            self.scopes = replicas.scopes
+        self._threads = open_replicas(plan, scope)
+        if self._threads:
+            self.scopes = self._threads.scopes
         else:
             self.scopes = [paddle.static.global_scope() if scope is None else scope]
         first = plan.rank * self.decisions.threads
@@ -44,8 +47,31 @@ class Job:
         if not all(has_value(each, name) for each in self.scopes for name in needed):
             raise CheckpointError(
                 "the startup program has not run in this scope since transpile(). Run it first, "
-                "also before load_checkpoint()."
+                "also before loading."
             )
+
+    def run(self, program: Program) -> None:
+        """In every scope."""
+        if self._threads:
+            self._threads._run_once(program)
+        else:
+            executor_for(self.plan).run(program, scope=self.scopes[0])
+
+    def settle_weights(self, accept: bool = False) -> None:
+        """Under LocalSGD, look for weights that have been set. With `accept`, we have set them."""
+        if not (self.decisions.meeting and self.plan._key):
+            return
+        if not self.decisions.library:
+            self.run(weights_program(self.plan, accept))
+        elif accept:
+            accept_weights(self.plan, self.scopes[0])
+        else:
+            restart_set_weights(self.plan, self.scopes[0], self.places[0])
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """The labels of those that the job has saved or resumed, and not yet removed."""
+        return self.plan._life_in(self.scopes[0]).checkpoints
 
     @property
     def _handle_names(self) -> list[str]:

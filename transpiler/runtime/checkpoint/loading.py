@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from ....ops._core import resume
+from ....ops._core import Occasion, resume
 from ...analysis import Role
 from ...errors import CheckpointError
 from ...ir.graph import TensorType
 from ...plan import Plan
+from ..scheduler import can_restore, rate_name, restore_scheduler
 from ..scopes import has_value
-from . import store, surroundings
+from . import directory as folders
 from .dtypes import narrowed, stored_as, widened
+from .generator import restore_generator
 from .job import SHARED, Job, owner_name
 from .shards import ShardLoader, is_state
 from .store import Array, Stored
-from .together import together
+from .together import Together, together
 from .unsent import UnsentLoader
 
-# The startup program gives these their values.
-_ALWAYS_SAVED = Role.TRAINED, Role.STATE, Role.INNER
 # The 312 words of a std::mt19937_64, and its position.
 _GENERATOR = re.compile(rb"[0-9]{1,20}( [0-9]{1,20}){312}")
 
@@ -35,15 +35,15 @@ def load_checkpoint(
     Returns the `extra` that was saved; or None, with `missing_ok`, if there is no checkpoint.
     `scope` is as for `broadcast_parameters`.
     """
-    job, directory = Job(plan, scope), Path(directory)
+    job = Job(plan, scope)
     loads: list[_Load] = []
-    with together(job, is_load=True) as ranks:
-        newest = ranks.each(lambda: _newest(directory))
+    with together(job, Occasion.LOAD) as ranks:
+        newest = ranks.each(lambda: _newest(folders.as_directory(directory)))
         for rank, name in enumerate(newest):
             if name != newest[0]:
                 raise CheckpointError(
                     f"in {directory}, rank 0 finds {newest[0] or 'no checkpoint'} and rank {rank} "
-                    f"{name or 'none'}: {store.NOT_SHARED}"
+                    f"{name or 'none'}: {folders.NOT_SHARED}"
                 )
         if newest[0] is None:
             if missing_ok:
@@ -52,14 +52,14 @@ def load_checkpoint(
                 f"there is no checkpoint in {directory}. To start afresh in that case, pass "
                 "missing_ok=True."
             )
-        ranks.each(lambda: loads.append(_Load(job, Stored(directory / newest[0]))))
+        ranks.each(lambda: loads.append(_Load(job, Stored(Path(directory, newest[0])))))
+        loads[0].load_shards(ranks)
     return loads[0].apply()
 
 
 def _newest(directory: Path) -> str | None:
-    if (directory / store.MANIFEST).exists():
-        return "."
-    return next((folder.name for folder in reversed(store.finished(directory))), None)
+    older = folders.finished(directory)
+    return "." if folders.is_checkpoint(directory) else older[-1].name if older else None
 
 
 def _fits(values: Array, type_: TensorType, role: Role | None) -> bool:
@@ -72,22 +72,12 @@ def _fits(values: Array, type_: TensorType, role: Role | None) -> bool:
     return values.shape == type_.shape or values.size == type_.elements == 1
 
 
-def _can_restore(saved: object, now: dict[str, Any]) -> bool:
-    """Whether a scheduler whose state is `now` takes this one, and can go on from it."""
-    if not isinstance(saved, dict) or not saved.keys() >= now.keys():
-        return False
-    inner = "LinearWarmup_LR"
-    numbers = (saved[key] for key in ("last_epoch", "last_lr", "T_cur", "T_i") if key in now)
-    return all(isinstance(each, int | float) and not abs(each) >= 2**63 for each in numbers) and (
-        inner not in now or _can_restore(saved[inner], now[inner])
-    )
-
-
 class _Load:
-    """Reads and checks all that this rank needs. Only `apply` changes anything."""
+    """Reads and checks all that this rank needs. Only `load_shards` and `apply` change anything."""
 
     def __init__(self, job: Job, stored: Stored) -> None:
         self._job, self._stored, self._saved = job, stored, stored.content
+        self._main = job.plan.main_program
         self._is_resized = self._saved["replicas"] != job.decisions.replicas
         self._types = job.decisions.types
         self._require_fit()
@@ -137,17 +127,17 @@ class _Load:
                 f"is_distributed set. Load it on as many, not on {job.decisions.replicas}."
             )
 
+    @property
+    def _schedulers(self) -> tuple[str | None, str | None]:
+        """The classes of the checkpoint's and of the program's."""
+        saved, now = self._saved["scheduler"], getattr(self._main, "lr_scheduler", None)
+        return saved and saved["class"], None if now is None else type(now).__name__
+
     def _require_scheduler(self) -> None:
-        saved, now = (
-            self._saved["scheduler"],
-            surroundings.scheduler_state(self._job.plan.main_program),
-        )
-        if not (saved and now and saved["class"] == now["class"]):
-            return
-        fits = all(_can_restore(saved[key], now[key]) for key in ("state", "also"))
-        if not fits or saved["also"].keys() != now["also"].keys():
+        saved, now = self._schedulers
+        if now and saved == now and not can_restore(self._main, self._saved["scheduler"]):
             raise CheckpointError(
-                f"{self._stored.manifest} has a state that this program's {now['class']} cannot "
+                f"{self._stored.manifest} has a state that this program's {now} cannot "
                 "take. Build the scheduler as the job that saved it did."
             )
 
@@ -172,6 +162,8 @@ class _Load:
         job, variables = self._job, {}
         for key, (name, role) in (job.shared | job.local).items():
             if role is None and key not in tensors:
+                if self._should_have(key, tensors):
+                    raise self._stored.misfit(key)
                 # This plan has an outer optimizer, peers or shared statistics, unlike the old.
                 of = f"variable/{key.partition('/')[2]}"
                 first = {} if self._is_resized else self._stored.tensors(owner_name(0), of.__eq__)
@@ -182,13 +174,33 @@ class _Load:
                 continue
             elif name in job.decisions.gained and name not in self._saved["model"]:
                 variables |= {name: self._checked(tensors, key, role)} if key in tensors else {}
-            elif key in tensors or (role in _ALWAYS_SAVED and has_value(job.scopes[0], name)):
+            elif key in tensors or self._needs_value(name, role):
                 variables[name] = self._checked(tensors, key, role)
-        if rate := surroundings.unscheduled_rate(job.plan.main_program, self._saved["scheduler"]):
-            variables.pop(rate, None)
+        if self._saved["scheduler"] and not rate_name(self._main):  # a constant rate stays
+            variables.pop(self._saved["scheduler"].get("variable"), None)
         if job.step_counter:
             variables[job.step_counter] = np.array([self._steps], "int64")
         return variables
+
+    def _should_have(self, key: str, tensors: dict[str, Array]) -> bool:
+        """For a snapshot or a velocity."""
+        kind = key.partition("/")[0]
+        has_others = any(each.startswith(f"{kind}/") for each in tensors)
+        is_alike = self._saved["rewriter"] == self._job.decisions.rewriter
+        return is_alike and (has_others or (kind == "snapshot" and self._saved["replicas"] > 1))
+
+    def _needs_value(self, name: str, role: Role | None) -> bool:
+        """A scheduler's rate, and the bytes of an RNN's dropout, get theirs in the first run."""
+        rates = rate_name(self._main), (self._saved["scheduler"] or {}).get("variable")
+        is_late = (
+            name in rates or name in self._saved["unset"] or self._types[name].dtype == "uint8"
+        )
+        return role is not Role.UNSHARED and not is_late and has_value(self._job.scopes[0], name)
+
+    def load_shards(self, ranks: Together) -> None:
+        if self._job.sharded:
+            with self._shards.failing_the_job():
+                ranks.each(self._shards.apply)
 
     def apply(self) -> dict[str, Any]:
         job = self._job
@@ -199,13 +211,24 @@ class _Load:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        self._shards.apply()
-        surroundings.restore_scheduler(job.plan.main_program, self._saved["scheduler"])
+        saved, now = self._schedulers
+        if saved != now:
+            warnings.warn(
+                f"paddle-collective: the checkpoint's scheduler is {saved} and the program's is "
+                f"{now}, so none is restored.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        elif saved:
+            restore_scheduler(self._main, self._saved["scheduler"])
         for scope, place, variables in zip(job.scopes, job.places, self._variables, strict=True):
             for name, values in variables.items():
                 scope.var(name).get_tensor().set(values, place)
         for handle, sums in zip(job.handles, self._sums, strict=False):
             resume(handle, self._steps, sums)
         if self._generator is not None:
-            surroundings.restore_generator(self._generator)
+            restore_generator(self._generator)
+        job.settle_weights(accept=True)
+        label = folders.label(self._stored.manifest.parent.resolve(), self._stored.checksum)
+        job.checkpoints[:] = dict.fromkeys([*job.checkpoints, *self._saved["earlier"], label])
         return dict(self._saved["extra"])

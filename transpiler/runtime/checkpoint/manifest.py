@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-_FILE = re.compile(r"[\w-]{1,64}\.[0-9]{1,18}\.safetensors", re.ASCII)
+PART_FILE = re.compile(r"(shared|replica-[0-9]{1,18})\.[0-9]{1,18}\.safetensors")
 _KEY = re.compile(
     r"generator|(variable|snapshot|outer_velocity)/.+"
     r"|(shard|accumulated|residual|server_residual|velocity|factor)/[0-9]{1,18}/.+",
@@ -24,6 +24,9 @@ def wrong_entry(content: dict[str, Any]) -> str | None:
         "accumulate_steps": lambda value: _is_count(value, 1),
         "model": lambda value: isinstance(value, dict),
         "extra": lambda value: isinstance(value, dict),
+        "finite": lambda value: isinstance(value, bool),
+        "earlier": _are_texts,
+        "unset": _are_texts,
         "scheduler": _is_scheduler,
         "parts": lambda value: _are_parts(value, content["replicas"]),
         "codec": lambda value: _is_codec(value, content["replicas"]),
@@ -40,6 +43,10 @@ def are_tensor_sizes(sizes: object) -> bool:
 
 def _is_count(value: object, least: int = 0) -> bool:
     return type(value) is int and least <= value <= _MAX_COUNT
+
+
+def _are_texts(texts: object) -> bool:
+    return isinstance(texts, list) and all(isinstance(each, str) for each in texts)
 
 
 def _is_scheduler(scheduler: object) -> bool:
@@ -60,8 +67,8 @@ def _are_parts(owners: object, replicas: int) -> bool:
 
 def _is_part(part: object) -> bool:
     match part:
-        case {"file": str(file), "bytes": size, "xxh3": str(), **others} if _FILE.fullmatch(file):
-            return _is_count(size) and are_tensor_sizes(others.get("tensors", {}))
+        case {"file": str(file), "bytes": size, "xxh3": str(), **others} if _is_count(size):
+            return bool(PART_FILE.fullmatch(file)) and are_tensor_sizes(others.get("tensors", {}))
     return False
 
 

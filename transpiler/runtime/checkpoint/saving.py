@@ -5,14 +5,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ....ops._core import Occasion
 from ....ops.cluster import whole_number
+from ...analysis import Role
 from ...errors import CheckpointError
 from ...plan import Plan
+from ..scheduler import scheduler_state
 from ..scopes import has_value, read
-from . import store, surroundings
+from . import agreement, store
+from . import directory as folders
+from .dtypes import widened
+from .generator import generator_state
 from .job import SHARED, Job, Kept, owner_name
 from .shards import settle, shard_tensors
-from .together import together
+from .together import Together, together
 from .unsent import describe_codec, unsent_tensors
 
 MAX_EXTRA_BYTES = 16 << 20
@@ -30,28 +38,75 @@ def save_checkpoint(
 
     Args:
         extra: A dict of JSON values, which `load_checkpoint` returns. Rank 0's is stored.
-        keep: How many of the newest checkpoints stay in the directory.
+        keep: How many stay of the checkpoints that this job has saved there, or has resumed. The
+            newest whose values are all finite stays besides, and so does all else in the directory.
         scope: As for `broadcast_parameters`.
     """
-    job, directory = Job(plan, scope), Path(directory)
+    job = Job(plan, scope)
     keep = whole_number("keep", keep, 1, 2**31 - 1)
     content: dict[str, Any] = {}
 
-    def begin() -> str:
-        content.update(_describe(job), extra=_as_json(extra))
-        _require_same_model(job, directory)
-        return store.begin(directory).name
+    def describe() -> tuple[int, str]:
+        folders.as_directory(directory)
+        content.update(_describe(job))
+        # As text, because a NaN equals nothing.
+        return content["steps"], json.dumps(
+            (content["scheduler"] or {}).get("state"), sort_keys=True
+        )
 
-    settle(job, clear=False)
-    with together(job, is_load=False) as ranks:
-        folder = directory / ranks.first(begin)
+    def begin() -> str:
+        content.update(extra=_as_json(extra), earlier=list(job.checkpoints))
+        _require_same_model(job, Path(directory))
+        return folders.begin(Path(directory)).name
+
+    def finish() -> None:
+        job.checkpoints.append(folders.finish(folder, content))
+        for label in folders.remove_older(folder.parent, job.checkpoints, keep):
+            job.checkpoints.remove(label)
+
+    with together(job, Occasion.SAVE) as ranks:
+        _require_same_run(ranks.each(describe))
+        settle(job, clear=False)
+        job.settle_weights()
+        writer = _Writer(job, _own_besides_local(job, ranks))
+        folder = Path(directory, ranks.first(begin))
         try:
-            written = ranks.each(lambda: _write_own(job, folder))
-            content["parts"] = {owner: parts for each in written for owner, parts in each.items()}
-            ranks.first(lambda: store.finish(folder, content, keep))
+            written = ranks.each(lambda: writer.write(folder))
+            content["parts"] = {
+                owner: parts for each, *_ in written for owner, parts in each.items()
+            }
+            content["finite"] = all(is_finite for _, is_finite, _ in written)
+            content["unset"] = sorted({name for *_, unset in written for name in unset})
+            ranks.first(finish)
         finally:
             if plan.rank == 0:
-                store.discard(folder)
+                with suppress(OSError):
+                    folders.remove(folder)
+
+
+def _require_same_run(ranks: list[Any]) -> None:
+    steps, scheduler = ranks[0]
+    for rank, (its_steps, its_scheduler) in enumerate(ranks):
+        if its_steps != steps:
+            raise CheckpointError(
+                f"rank 0 has made {steps} runs of the program and rank {rank} {its_steps}. Save "
+                "after the same run on all. If ranks have different numbers of batches, wrap the "
+                "loop in `with join(plan):`, and save after that block."
+            )
+        if its_scheduler != scheduler:
+            raise CheckpointError(
+                f"the learning-rate schedulers of rank 0 and rank {rank} differ. Step the "
+                "scheduler on every rank alike, with the same arguments."
+            )
+
+
+def _own_besides_local(job: Job, ranks: Together) -> set[Kept]:
+    """Raises unless the replicas agree in all that they must. Returns what else differs."""
+    odd = agreement.differing(job, ranks, job.shared.values())
+    own = agreement.may_differ(job, odd)
+    if drift := agreement.find_drift(job, ranks, {k: v for k, v in odd.items() if k not in own}):
+        raise CheckpointError(drift)
+    return own
 
 
 def _describe(job: Job) -> dict[str, Any]:
@@ -64,7 +119,7 @@ def _describe(job: Job) -> dict[str, Any]:
         "accumulate_steps": job.decisions.accumulate_steps,
         "model": job.model,
         "codec": describe_codec(job),
-        "scheduler": json.loads(_dumps(surroundings.scheduler_state(job.plan.main_program))),
+        "scheduler": scheduler_state(job.plan.main_program),
     }
 
 
@@ -93,10 +148,10 @@ def _as_json(extra: object) -> Any:
 
 
 def _require_same_model(job: Job, directory: Path) -> None:
-    """Or saving would remove checkpoints that are not ours."""
-    if (directory / store.MANIFEST).exists():
+    """Or the job that saved there could no longer resume."""
+    if folders.is_checkpoint(directory):
         raise CheckpointError(f"{directory} is itself a checkpoint. Save to the folder above it.")
-    for newest in store.finished(directory)[-1:]:
+    for newest in folders.finished(directory)[-1:]:
         with suppress(store.DamagedError):
             saved = store.Stored(newest).content["model"]
             if saved != job.model_as_in(saved):
@@ -105,24 +160,49 @@ def _require_same_model(job: Job, directory: Path) -> None:
                 )
 
 
-def _write_own(job: Job, folder: Path) -> dict[str, list[store.Part]]:
-    if not folder.is_dir():
-        raise CheckpointError(f"rank 0 has made {folder}, but {store.NOT_SHARED}")
-    owners = {owner_name(each): _own_tensors(job, n) for n, each in enumerate(job.replicas)}
-    if job.plan.rank == 0:
-        owners[SHARED] = _values(job.scopes[0], job.shared)
-    return {owner: store.write_parts(folder, owner, tensors) for owner, tensors in owners.items()}
+class _Writer:
+    """Writes this rank's files."""
 
+    def __init__(self, job: Job, differing: set[Kept]) -> None:
+        self._job = job
+        self._own = job.local | {key: each for key, each in job.shared.items() if each in differing}
+        self._shared = {key: each for key, each in job.shared.items() if key not in self._own}
+        # A mask, or the least loss so far, may well be infinite.
+        given = (Role.CONSTANT, Role.COUNTER)
+        self._given = {key for key, each in (job.shared | job.local).items() if each.role in given}
+        self._is_finite, self._unset = True, set[str]()
 
-def _own_tensors(job: Job, thread: int) -> Iterator[tuple[str, store.Array]]:
-    yield from _values(job.scopes[thread], job.local)
-    yield from unsent_tensors(job, thread)
-    if thread == 0:
-        yield "generator", surroundings.generator_state()
-    yield from shard_tensors(job)
+    def write(self, folder: Path) -> tuple[dict[str, list[store.Part]], bool, list[str]]:
+        """Their descriptions by owner, whether all is finite, and the variables with no value."""
+        job = self._job
+        if not folders.appears(folder):
+            raise CheckpointError(f"rank 0 has made {folder}, but {folders.NOT_SHARED}")
+        owners = {owner_name(each): self._own_tensors(n) for n, each in enumerate(job.replicas)}
+        if job.plan.rank == 0:
+            owners[SHARED] = self._values(job.scopes[0], self._shared)
+        parts = {
+            owner: store.write_parts(folder, owner, map(self._inspect, tensors))
+            for owner, tensors in owners.items()
+        }
+        return parts, self._is_finite, list(self._unset)
 
+    def _inspect(self, tensor: tuple[str, store.Array]) -> tuple[str, store.Array]:
+        key, values = tensor
+        if key not in self._given and (values.dtype.kind == "f" or values.dtype == "uint16"):
+            floats = widened(values, "float32") if values.dtype == "uint16" else values
+            self._is_finite &= bool(np.isfinite(floats).all())
+        return tensor
 
-def _values(scope: Any, kept: dict[str, Kept]) -> Iterator[tuple[str, store.Array]]:
-    return (
-        (key, read(scope, each.name)) for key, each in kept.items() if has_value(scope, each.name)
-    )
+    def _own_tensors(self, thread: int) -> Iterator[tuple[str, store.Array]]:
+        yield from self._values(self._job.scopes[thread], self._own)
+        yield from unsent_tensors(self._job, thread)
+        if thread == 0:
+            yield "generator", generator_state()
+        yield from shard_tensors(self._job)
+
+    def _values(self, scope: Any, kept: dict[str, Kept]) -> Iterator[tuple[str, store.Array]]:
+        for key, each in kept.items():
+            if has_value(scope, each.name):
+                yield key, read(scope, each.name)
+            else:
+                self._unset.add(each.name)

@@ -6,6 +6,7 @@ It is stored by variable, so that it can be cut anew. It passes through memory a
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -77,7 +78,7 @@ def is_state(job: Job, key: str) -> bool:
     return kind == "shard" or (kind == "variable" and name in job.sharded)
 
 
-def _place_of(key: str) -> tuple[str, int]:
+def place_of(key: str) -> tuple[str, int]:
     kind, _, rest = key.partition("/")
     first, name = rest.split("/", 1) if kind == "shard" else (0, rest)
     return name, int(first)
@@ -120,7 +121,7 @@ class ShardLoader:
     def _overlaps(self, part: Part) -> Iterator[tuple[str, range]]:
         for key, count in self._stored.sizes(part).items():
             if is_state(self._job, key):
-                name, first = _place_of(key)
+                name, first = place_of(key)
                 wanted = self._wanted.get(name, range(0))
                 if both := range(max(first, wanted.start), min(first + count, wanted.stop)):
                     yield key, both
@@ -128,13 +129,13 @@ class ShardLoader:
     def _pieces(self, part: Part) -> Iterator[tuple[str, int, Array]]:
         tensors = self._stored.read(part)
         for key, both in self._overlaps(part):
-            name, first = _place_of(key)
+            name, first = place_of(key)
             if not self._fits(key, tensors[key]):
                 raise self._stored.misfit(key)
             yield name, both.start, tensors[key].reshape(-1)[both.start - first : both.stop - first]
 
     def _fits(self, key: str, values: Array) -> bool:
-        name, first = _place_of(key)
+        name, first = place_of(key)
         type_ = self._types.get(name) or self._job.sharded[name]
         dtype = stored_as(type_.dtype)
         if key.startswith("shard/") and dtype != "float64":
@@ -143,16 +144,29 @@ class ShardLoader:
 
     def apply(self) -> None:
         job, numbers = self._job, {name: n for n, name in enumerate(self._job.sharded)}
+        settle(job, clear=True)
+        for part in self._parts:
+            pieces = [
+                (numbers[name], first, widened(values, job.sharded[name].dtype))
+                for name, first, values in self._pieces(part)
+            ]
+            copy_shard(job.handles[0], pieces, True)
+
+    @contextmanager
+    def failing_the_job(self) -> Iterator[None]:
+        """The files were whole a moment ago, and the state that they replace is gone."""
+        job = self._job
         try:
-            settle(job, clear=True)
-            for part in self._parts if job.sharded else ():
-                pieces = [
-                    (numbers[name], first, widened(values, job.sharded[name].dtype))
-                    for name, first, values in self._pieces(part)
-                ]
-                copy_shard(job.handles[0], pieces, True)
+            yield
         except BaseException as error:
-            # The files were whole a moment ago, and the state that they replace is gone.
-            reason = f"rank {job.plan.rank} has loaded only a part of a checkpoint: {error!r}"
+            reason = (
+                f"only a part of a checkpoint has been loaded: {error} Run the startup program "
+                "again on every rank, and load a checkpoint."
+            )
             fail_team(str(job.plan._key), reason)
+            # Nor may Paddle's own files get the mixture.
+            for name in job.sharded:
+                job.scopes[0].find_var(name).get_tensor().set(np.zeros(1, "int32"), job.places[0])
+            if isinstance(error, CheckpointError):
+                raise CheckpointError(reason) from error
             raise

@@ -1,14 +1,7 @@
-"""Checkpoints on disk. docs/checkpoints.md describes the format.
-
-A checkpoint is written in a folder of another name, and renamed when all of it is on disk. An old
-one is renamed again before it is removed. So whatever has a checkpoint's name is whole.
-"""
+"""The files of one checkpoint. docs/checkpoints.md describes the format."""
 
 import json
 import os
-import re
-import secrets
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,12 +14,10 @@ import xxhash
 from ...errors import CheckpointError
 from .manifest import are_tensor_sizes, wrong_entry
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 PART_BYTES = 64 << 20  # a file is closed once it holds this much, so that saving needs little
-_FINISHED = re.compile(r"checkpoint-([0-9]+)")
-_UNFINISHED = re.compile(r"checkpoint-[0-9]+\.unfinished-[0-9a-f]+")
 
 Array = np.ndarray[Any, Any]
 Part = dict[str, Any]  # its "file", "bytes" and "xxh3", and the sizes of its "tensors"
@@ -40,58 +31,12 @@ def touching(path: Path, action: str) -> Iterator[None]:
         raise CheckpointError(f"cannot {action} {path}: {error.strerror or error}.") from error
 
 
-def finished(directory: Path) -> list[Path]:
-    """Oldest first."""
-    with touching(directory, "read"):
-        found = filter(_number, directory.iterdir()) if directory.exists() else []
-        return sorted(found, key=_number)
-
-
-def _number(folder: Path) -> int:
-    match = _FINISHED.fullmatch(folder.name)
-    return int(match[1]) if match else 0
-
-
-def _unfinished(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}.unfinished-{secrets.token_hex(4)}")
-
-
-def begin(directory: Path) -> Path:
-    """Make the folder in which to write the next checkpoint."""
-    number = max(map(_number, finished(directory)), default=0) + 1
-    folder = _unfinished(directory / f"checkpoint-{number:06}")
-    with touching(directory, "write to"):
-        folder.mkdir(parents=True)
-        for left in directory.iterdir():
-            if left != folder and _UNFINISHED.fullmatch(left.name):
-                discard(left)
-    return folder
-
-
-def discard(unfinished: Path) -> None:
-    # What cannot be removed does no harm, and the next save tries again.
-    shutil.rmtree(unfinished, ignore_errors=True)
-
-
-def finish(folder: Path, content: dict[str, Any], keep: int) -> None:
-    for part in (part for parts in content["parts"].values() for part in parts):
-        if not (folder / part["file"]).is_file():
-            raise CheckpointError(f"{folder / part['file']} was written, but {NOT_SHARED}")
-    manifest = {"version": VERSION, "xxh3": _checksum(content), "content": content}
+def write_manifest(folder: Path, content: dict[str, Any]) -> str:
+    """Returns its checksum."""
+    checksum = _checksum(content)
+    manifest = {"version": VERSION, "xxh3": checksum, "content": content}
     _write(folder / MANIFEST, json.dumps(manifest, separators=(",", ":")).encode())
-    with touching(folder, "finish"):
-        _sync(folder)
-        folder.rename(folder.with_suffix(""))
-        _sync(folder.parent)
-    for old in finished(folder.parent)[:-keep]:
-        with touching(old, "remove the older"):
-            discard(old.rename(_unfinished(old)))
-
-
-NOT_SHARED = (
-    "the ranks do not all see the same directory. Give every host the same path on a shared file "
-    "system."
-)
+    return checksum
 
 
 def write_parts(folder: Path, owner: str, tensors: Iterable[tuple[str, Array]]) -> list[Part]:
@@ -127,7 +72,7 @@ def _write(path: Path, data: bytes) -> None:
         os.fsync(file)
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -152,9 +97,9 @@ class Stored:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = folder / MANIFEST
-        self.content = self._read_manifest()
+        self.checksum, self.content = self._read_manifest()
 
-    def _read_manifest(self) -> dict[str, Any]:
+    def _read_manifest(self) -> tuple[str, dict[str, Any]]:
         path = self.manifest
         if (size := _size_of(path)) > MAX_MANIFEST_BYTES:
             raise DamagedError(path, f"has {size:,} bytes, more than any manifest")
@@ -169,11 +114,13 @@ class Stored:
                     f"{path} has format version {version}, which is newer than the {VERSION} that "
                     "this paddle-collective reads. Upgrade it."
                 )
-            case {"version": 1 | 2, "xxh3": stated, "content": dict(content)}:
+            case {"version": 1 | 2 | 3 as version, "xxh3": stated, "content": dict(content)}:
                 if stated == _checksum(content):
+                    if version < 3:
+                        content |= {"finite": True, "earlier": [], "unset": []}
                     if entry := wrong_entry(content):
                         raise DamagedError(path, f'is damaged: its "{entry}" is missing or wrong')
-                    return content
+                    return stated, content
         raise DamagedError(path, "is damaged: its checksum is wrong")
 
     def misfit(self, key: str) -> DamagedError:

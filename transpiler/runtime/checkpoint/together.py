@@ -1,4 +1,4 @@
-"""Keeps the ranks in step through a save or a load, so that all succeed or all raise."""
+"""Keeps the ranks in step between two steps, so that all succeed or all raise."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -50,10 +50,10 @@ class Together:
 
 
 @contextmanager
-def together(job: Job, is_load: bool) -> Iterator[Together]:
+def together(job: Job, occasion: Occasion) -> Iterator[Together]:
     plan = job.plan
     if handles := job.handles:
-        yield Together.through(plan.rank, handles[0], Occasion.LOAD if is_load else Occasion.SAVE)
+        yield Together.through(plan.rank, handles[0], occasion)
     elif plan.size == 1:
         yield Together(0, lambda own: own)
     else:

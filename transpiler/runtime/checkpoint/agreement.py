@@ -1,0 +1,112 @@
+"""Compares all values that replicas must have in common, between two steps."""
+
+from collections.abc import Collection
+
+import numpy as np
+import xxhash
+
+from ....ops._core import Occasion
+from ...analysis import Role, influencing
+from ...ir import adapter_for
+from ..programs import sharing_program
+from ..scheduler import rate_name
+from ..scopes import has_value, read
+from .dtypes import widened
+from .job import Job, Kept
+from .store import Array
+from .together import Together, together
+
+# As in csrc/core/training/drift.cc.
+_ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6, "float32": 2**-16, "float64": 2**-45}
+
+
+def check_weights(job: Job, occasion: Occasion) -> None:
+    """The drift check, in full. Under LocalSGD it is of what the replicas started from."""
+    job.settle_weights()
+    rate, weights = rate_name(job.plan.main_program), (Role.TRAINED, Role.CONSTANT, None)
+    kept = [each for each in job.shared.values() if each.role in weights and each.name != rate]
+    kept = [each for each in kept if each.name not in job.decisions.gained]
+    with together(job, occasion) as ranks:
+        if drift := find_drift(job, ranks, differing(job, ranks, kept)):
+            raise RuntimeError(drift)
+
+
+def differing(job: Job, ranks: Together, kept: Collection[Kept]) -> dict[Kept, int]:
+    """Those that are not equal everywhere, each with a replica that differs from the first."""
+    if job.decisions.replicas == 1:
+        return {}
+
+    def checksum(scope: object, name: str) -> str:
+        has = has_value(scope, name)
+        return xxhash.xxh3_64_hexdigest(read(scope, name).tobytes()) if has else ""
+
+    own = [[checksum(scope, each.name) for each in kept] for scope in job.scopes]
+    totals = ranks.each(lambda: [xxhash.xxh3_64_hexdigest(repr(each).encode()) for each in own])
+    if len({total for threads in totals for total in threads}) == 1:
+        return {}
+    first, *others = (sums for threads in ranks.each(lambda: own) for sums in threads)
+    odd: dict[Kept, int] = {}
+    for replica, sums in enumerate(others, 1):
+        for each, expected, found in zip(kept, first, sums, strict=True):
+            if found != expected:
+                odd.setdefault(each, replica)
+    return odd
+
+
+def may_differ(job: Job, kept: Collection[Kept]) -> set[Kept]:
+    """State that no parameter depends on, such as the counter of a moving average that one rank
+    evaluates with; and the bytes of an RNN's dropout.
+    """
+    if not (state := {each for each in kept if each.role is Role.STATE}):
+        return set()
+    main, decisions = job.plan.main_program, job.decisions
+    variables = adapter_for(main).read(main).variables
+    sources = influencing(variables[name] for name in decisions.filled(Role.TRAINED))
+    return {
+        each
+        for each in state
+        if variables.get(each.name) not in sources or decisions.types[each.name].dtype == "uint8"
+    }
+
+
+def find_drift(job: Job, ranks: Together, odd: dict[Kept, int]) -> str | None:
+    """What rounding explains is taken from the first replica instead. Otherwise nothing changes."""
+    types = job.decisions.types
+    # Constants first: if the learning rate differs, it is why the parameters do.
+    for each in sorted(odd, key=lambda each: each.role is not Role.CONSTANT):
+        if each.role not in (Role.TRAINED, Role.STATE) or not types[each.name].is_float:
+            return _describe(job, each.name, odd[each])
+    if not odd:
+        return None
+    names = [each.name for each in sorted(odd, key=lambda each: each.role is not Role.TRAINED)]
+    own = [{name: read(scope, name) for name in names} for scope in job.scopes]
+    job.run(sharing_program(job.plan, names))
+    apart = [
+        (names.index(name), replica)
+        for replica, scope, values in zip(job.replicas, job.scopes, own, strict=True)
+        for name in names
+        if not _is_near(values[name], read(scope, name), _ROUNDING[types[name].dtype])
+    ]
+    if not (found := [each for of_rank in ranks.each(lambda: apart[:1]) for each in of_rank]):
+        return None
+    for scope, place, values in zip(job.scopes, job.places, own, strict=True):
+        for name in names:
+            scope.find_var(name).get_tensor().set(values[name], place)
+    number, replica = min(found)
+    return _describe(job, names[number], replica)
+
+
+def _is_near(own: Array, first: Array, allowance: float) -> bool:
+    own, first = widened(own), widened(first)
+    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return own.shape == first.shape and np.allclose(own, first, 0, allowance * largest, True)
+
+
+def _describe(job: Job, name: str, replica: int) -> str:
+    noun = "rank" if job.decisions.threads == 1 else "replica"
+    return (
+        f"the replicas have drifted apart: `{name.partition('@')[0]}` differs between {noun} 0 and "
+        f"{noun} {replica}. After one rank has loaded or set weights, call "
+        "broadcast_parameters(plan) on every rank; in a fleet script, plan_of() is the plan. Step "
+        "a learning-rate scheduler on every rank alike."
+    )

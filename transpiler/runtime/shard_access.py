@@ -1,0 +1,82 @@
+"""Keeps a script from taking one rank's part of a tensor for the whole."""
+
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from ..analysis import Role
+from ..decisions import Decisions
+from ..ir import Program, adapter_for
+from ..ir.executor import wrap
+from ..ir.graph import Kind
+from ..ir.writer import OpType
+from ..plan import Plan
+from ..sharding import Descent
+
+# What ends a sharded variable, as in csrc/core/sharding/shard.cc: a mark, the history, and more.
+_STAMP = struct.Struct("<QQ16x")
+_MARK = 0x7FFF_6463_7FFF_6864
+
+
+def history_of(values: NDArray[Any]) -> int | None:
+    """None unless the values are a shard."""
+    if values.dtype.kind not in "iu" or values.ndim != 1 or values.nbytes < _STAMP.size:
+        return None
+    mark, history = _STAMP.unpack(values[-_STAMP.size // values.itemsize :].tobytes())
+    return int(history) if mark == _MARK else None
+
+
+def require_fetchable(plan: Plan, program: Program, fetch_list: Sequence[Any] | None) -> None:
+    decisions = plan._decisions
+    if not fetch_list or not decisions.sharding:
+        return
+    ir = adapter_for(program)
+    graph = ir.read(program)
+    partial = {graph.variables.get(name) for name in decisions.with_role(Role.SHARDED)}
+    buckets = zip(decisions.buckets, decisions.sharding.scattered, strict=True)
+    are_scattered = [each for bucket, each in buckets for _ in bucket.parameters]
+    for op in (op for op in graph.ops if op.type == OpType.UPDATE_SHARDS):
+        partial.update(var for var, each in zip(op.inputs[1:], are_scattered, strict=False) if each)
+    for number, fetched in enumerate(fetch_list):
+        if (value := ir.fetched(program, fetched)) is None:
+            continue
+        var = graph.find(value)
+        # The ops that clip a gradient have left the program.
+        is_gone = var is None or (var.kind is Kind.TEMPORARY and not var.writers)
+        is_gone &= not (value.persistable or getattr(value, "is_data", False))
+        if is_gone or var in partial:
+            raise RuntimeError(
+                f"under ShardedOptimizer no rank has all of fetch_list[{number}], which is a "
+                "gradient or a part of the optimizer. For a gradient's mean, add "
+                "paddle.assign(gradient) before transpile(), and fetch that."
+            )
+
+
+def takes_any_velocity(decisions: Decisions) -> bool:
+    """The Momentum of Paddle 2.6 checks neither size nor dtype, and would train on from a shard."""
+    rules = decisions.sharding.rules.values() if decisions.sharding else ()
+    has_velocity = any(rule.descent in (Descent.MOMENTUM, Descent.NESTEROV) for rule in rules)
+    return has_velocity and paddle.__version__.startswith("2.")
+
+
+@functools.cache
+def seal_shards() -> None:
+    """From now on a shard reaches NumPy, and so Paddle's files, in a dtype that Paddle refuses."""
+    tensors = paddle.base.core.LoDTensor
+
+    @wrap(tensors, "__array__")
+    def _(paddles: Any, tensor: Any, *arguments: Any, **named: Any) -> Any:
+        values = paddles(tensor, *arguments, **named)
+        return values if history_of(values) is None else values.view(f"u{values.itemsize}")
+
+    @wrap(tensors, "set")
+    def _(paddles: Any, tensor: Any, array: Any, *arguments: Any, **named: Any) -> None:
+        is_sealed = isinstance(array, np.ndarray) and history_of(array) is not None
+        if is_sealed and history_of(np.array(tensor)) is not None:
+            array = array.view(f"i{array.itemsize}")
+        paddles(tensor, array, *arguments, **named)
