@@ -2,16 +2,26 @@
 
 import json
 import random
+import shutil
 
 import fed
 import numpy as np
 import paddle
 import pytest
+import safetensors.numpy
+import xxhash
 from harness import TESTS
 from training import ALONE, Training, bits
-from workers.checkpoints import load, save
+from workers.checkpoints import DILOCO, load, save
 
-from paddle_collective.transpiler import CheckpointError, LocalSGD, OneBit, ShardedOptimizer
+from paddle_collective.transpiler import (
+    CheckpointError,
+    LocalSGD,
+    OneBit,
+    PowerSGD,
+    ShardedOptimizer,
+    TopK,
+)
 
 
 def started(*model, **options):
@@ -74,6 +84,45 @@ def test_a_truncated_or_missing_file_is_named(saved):
         file.unlink()
         assert f"{file} is missing" in refusal(training, folder)
         file.write_bytes(whole)
+
+
+def leave_out(folder, unwanted):
+    """As a faulty save would have: all checksums are right. Returns how many tensors went."""
+    manifest, count = json.loads((folder / "manifest.json").read_text()), 0
+    for part in (part for parts in manifest["content"]["parts"].values() for part in parts):
+        tensors = safetensors.numpy.load_file(folder / part["file"])
+        for key in [key for key in tensors if key.startswith(unwanted)]:
+            del tensors[key], part["tensors"][key]
+            count += 1
+        (folder / part["file"]).write_bytes(data := safetensors.numpy.save(tensors))
+        part.update(bytes=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))
+    manifest["xxh3"] = xxhash.xxh3_64_hexdigest(json.dumps(manifest["content"]).encode())
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return count
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({}, "variable/learning_rate_0"),
+        ({}, "variable/linear_0.w_0_velocity_0"),
+        ({}, "generator"),
+        ({"compression": OneBit(1)}, "residual/0/linear_1.w_0"),
+        ({"compression": OneBit(1)}, "residual/"),
+        ({"compression": OneBit(1)}, "server_residual/"),
+        ({"compression": TopK(0.5, 1)}, "velocity/0/linear_1.w_0"),
+        ({"compression": PowerSGD(1, 1)}, "factor/"),
+        ({"accumulate_steps": 2}, "accumulated/0/linear_1.w_0"),
+        (DILOCO, "snapshot/linear_1.w_0"),
+        (DILOCO, "outer_velocity/linear_1.w_0"),
+    ],
+)
+def test_a_checkpoint_that_lacks_any_state_is_refused(tmp_path, options, key):
+    training = started(**options).train(range(3))
+    save(training, tmp_path)
+    assert leave_out(tmp_path / "checkpoint-000001", key)
+    message = refusal(training.train([3]), tmp_path / "checkpoint-000001")
+    assert f"`{key}" in message and "is missing" in message
 
 
 def test_a_newer_format_is_neither_loaded_nor_saved_over(saved):
@@ -145,3 +194,12 @@ def test_each_version_of_the_format_loads_whole(version):
     never_stopped = pinned(version, 8)
     resumed = pinned(version, 8, TESTS / f"data/checkpoint-{version}")
     assert bits(never_stopped.parameters()) == bits(resumed.parameters())
+
+
+def test_a_checkpoint_of_an_older_format_stays_unless_it_was_resumed(tmp_path):
+    for number in (1, 2):
+        shutil.copytree(TESTS / "data/checkpoint-2", tmp_path / f"checkpoint-{number:06}")
+    training = pinned(2, 6, tmp_path)
+    for _ in range(2):
+        save(training, tmp_path, keep=1)
+    assert sorted(each.name[-1] for each in tmp_path.iterdir()) == ["1", "4"]

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from harness import clean_env, job_marks, scenarios_of
-from training import Training
+from training import Training, assert_identical, error
 from workers.fleet import MERGE, STRATEGIES, adam, momentum, strategy_with
 
 from paddle_collective.transpiler import TranspileError, distributed_optimizer
@@ -41,8 +41,19 @@ def test_backward_and_apply_optimize_transpile_as_minimize_does(job):
         assert through_fleet == direct
 
 
-def test_a_save_that_lacks_the_other_shards_says_so(job):
-    assert job.of["warnings_at_a_save"][0] == (False, True)
+def test_a_sharded_script_resumes_through_fleets_calls_and_so_does_one_process(job):
+    for rank in job.of["saves_under_sharding"]:
+        for never_stopped, resumed, alone, names in rank:
+            assert_identical([never_stopped, resumed])
+            assert error(alone, never_stopped) < 1e-6
+            assert not [name for name in names if name.startswith(".")]
+
+
+def test_a_sharded_save_by_the_first_worker_alone_gives_the_weights_and_no_wrong_resuming(job):
+    for rank in job.of["first_worker_saves_under_sharding"]:
+        for saved, loaded, messages, hidden in rank:
+            assert_identical([saved, loaded])
+            assert all(messages) and hidden == 1
 
 
 def test_the_table_lists_every_field_of_the_strategy(job):

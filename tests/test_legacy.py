@@ -49,6 +49,13 @@ def test_sparse_embeddings_under_lazy_adam_equal_one_process(job):
 
 
 @ON_BOTH
+def test_a_sparse_gradient_gives_what_a_dense_one_does_also_where_it_is_not_sent(job):
+    for errors, refusal in job.of["sparse_against_dense"]:
+        assert max(errors.values()) <= 1e-6, errors
+        assert "sparse=False" in refusal
+
+
+@ON_BOTH
 def test_a_sparse_embedding_under_plain_adam_equals_one_process(job):
     (found, expected), (other, _) = job.of["sparse_under_plain_adam"]
     assert error(found, expected) <= 1e-10

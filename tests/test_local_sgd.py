@@ -38,6 +38,22 @@ def test_weights_loaded_on_one_rank_raise_at_the_first_meeting(job):
         assert "step 4, `linear_0.w_0` differs between rank 0 and rank 1" in message
 
 
+def test_weights_that_all_ranks_set_in_mid_run_stay_as_they_are_at_a_rate_of_0(job):
+    for rank in job.of["all_ranks_set_weights_in_mid_run"]:
+        for as_set, after_20_meetings in rank:
+            assert as_set[3, 5] == 10
+            np.testing.assert_array_equal(after_20_meetings, as_set)
+
+
+def test_weights_that_one_rank_sets_in_mid_run_raise_on_all_and_can_be_broadcast(job):
+    for rank in job.of["one_rank_sets_weights_in_mid_run"]:
+        for message, value in rank:
+            assert "`linear_0.w_0` differs" in message and "broadcast_parameters" in message
+            assert value == 10
+    for message in job.of["one_rank_goes_back_to_the_last_meeting"]:
+        assert "has been set on only 1 of 2 ranks" in message
+
+
 def test_a_broadcast_takes_new_snapshots(job):
     for rank, (loaded, runs) in enumerate(job.of["broadcasts_in_mid_training"]):
         expected = oracle.local_sgd(loaded, "sgd", BATCHES, 2, k_steps=4, outer_lr=0.7)[rank]

@@ -49,7 +49,20 @@ def test_a_file_without_the_swapped_state_is_refused(job):
 
 
 def test_paddles_own_optimizers_do_not_take_a_shard_for_the_whole(job):
-    assert all(map(all, job.of["shard_in_a_single_process"]))
+    for rank in job.of["shard_in_a_single_process"]:
+        for raised, weights, resumed in rank:
+            assert raised
+            assert_identical(weights)
+            assert_identical(resumed)
+    assert all(job.of["shard_through_save_vars"])
+
+
+def test_after_a_load_that_failed_halfway_nothing_uses_the_state(job):
+    for messages, of_the_file, *ends in job.of["file_that_fails_on_its_second_reading"]:
+        assert all("only a part of a checkpoint" in each for each in messages)
+        assert "Input/output error" in messages[0]
+        assert "is neither a shard nor of its parameter's size" in of_the_file
+        assert_identical(ends)
 
 
 def test_a_drift_is_found_before_a_step_can_blend_it_in(job):
@@ -57,10 +70,10 @@ def test_a_drift_is_found_before_a_step_can_blend_it_in(job):
         assert "before step 6, `linear_1.w_0` differs" in message
 
 
-def test_a_fetched_gradient_is_the_mean_or_nothing(job):
-    expected = job.of["fetched_gradients"][0][2]
-    for raw, copied, _ in job.of["fetched_gradients"]:
-        assert all(each is None or each.size == 0 for each in raw)
+def test_a_fetched_gradient_is_the_mean_or_an_error(job):
+    _, (_, expected) = job.of["fetched_gradients"][0]
+    for errors, (copied, _) in job.of["fetched_gradients"]:
+        assert all("no rank has all of fetch_list[0]" in each for each in errors)
         np.testing.assert_allclose(copied, expected, atol=1e-8)
 
 

@@ -189,12 +189,14 @@ def test_misuse_of_replicas_is_explained():
         synchronize(plan)
 
 
-def test_weights_in_the_global_scope_draw_a_warning():
+def test_weights_in_the_global_scope_are_not_ignored():
     loaded = Training().start()
     training = ThreadedTraining().transpile(rewriter=MultiThread, threads=2)
-    warned = pytest.warns(RuntimeWarning, match="do not see weights that were loaded there")
-    with training.started(), paddle.static.scope_guard(loaded.scope), warned:
-        training.train([0])
+    with training.started(), paddle.static.scope_guard(loaded.scope):
+        with pytest.raises(RuntimeError, match="do not see weights that were loaded there"):
+            training.train([0])
+        with paddle.static.scope_guard(training.replicas.scopes[0]):
+            training.train([0])
 
 
 def test_replicas_of_one_thread_train_as_one_process():

@@ -1,12 +1,12 @@
 """One rank's part in the tests of strategies and of fleet's helpers."""
 
-import logging
-from unittest import mock
+import os
 
 import numpy as np
 import paddle
 from paddle import distributed, incubate
 from paddle.distributed import fleet
+from paddle.distributed.io import is_persistable
 from training import Scenarios, Training, bits, outcome, own_rank
 
 from paddle_collective.transpiler import (
@@ -133,16 +133,59 @@ def halves_of_minimize():
 
 
 @scenarios.add
-def warnings_at_a_save():
-    def warns(**fields):
-        strategy = strategy_with(**fields)
-        training = Training("plain", lambda: fleet.distributed_optimizer(adam(), strategy)).start()
-        with mock.patch.object(logging.getLogger("paddle_collective"), "warning") as warning:
-            with paddle.static.scope_guard(training.scope):
-                fleet.save_persistables(paddle.static.Executor(), "saved", training.main)
-            return "cannot resume" in str(warning.call_args_list)
+def saves_under_sharding():
+    results = []
+    for optimizer in adam, momentum:
+        training, resumed, folder = sharded(optimizer), sharded(optimizer), optimizer.__name__
+        for step in range(3):
+            for _ in range(step):  # also twice after the same step
+                save_persistables(training, folder)
+            training.train([step])
+        save_persistables(training, folder)
+        with paddle.static.scope_guard(resumed.scope), resumed.building():
+            fleet.load_model(folder, 0)
+        alone = load_persistables(Training("plain", optimizer).start(), folder)
+        ends = [each.train(range(3, 6)).parameters() for each in (training, resumed, alone)]
+        results.append((*ends, os.listdir(folder)))
+    return results
 
-    return warns(), warns(sharding=True)
+
+@scenarios.add
+def first_worker_saves_under_sharding():
+    results = []
+    for optimizer in adam, momentum:
+        training, folder = sharded(optimizer), f"first {optimizer.__name__}"
+        for step in range(3):
+            training.train([step])
+            if training.rank == 0:
+                save_persistables(training, folder)
+        fleet.barrier_worker()
+        bare = load_persistables(Training("plain", None).start(), folder)
+        messages = [
+            outcome(lambda e=each, f=folder: load_persistables(e, f).train([3]), Exception)
+            for each in (sharded(optimizer), Training("plain", optimizer).start())
+        ]
+        hidden = sum(name.startswith(".") for name in os.listdir(folder))
+        results.append((training.parameters(), bare.parameters(), messages, hidden))
+    return results
+
+
+def sharded(optimizer):
+    strategy = strategy_with(sharding=True)
+    training = Training("plain", lambda: fleet.distributed_optimizer(optimizer(), strategy))
+    training.rank, training.size = own_rank(), fleet.worker_num()
+    return training.start()
+
+
+def save_persistables(training, folder):
+    with paddle.static.scope_guard(training.scope):
+        fleet.save_persistables(training.exe, folder, training.main)
+
+
+def load_persistables(training, folder):
+    with paddle.static.scope_guard(training.scope):
+        paddle.static.load_vars(training.exe, folder, training.main, predicate=is_persistable)
+    return training
 
 
 def fields_of(descriptor, group=""):

@@ -1,8 +1,10 @@
 """What only legacy programs have. Each function is one rank's part."""
 
+import itertools
 import os
 import socket
 import struct
+from functools import partial
 from pathlib import Path
 
 import models
@@ -10,7 +12,7 @@ import numpy as np
 import paddle
 from paddle import nn
 from paddle.distributed.transpiler import collective
-from training import Scenarios, ThreadedTraining, Training, error, outcome, own_rank
+from training import ALONE, Scenarios, ThreadedTraining, Training, error, outcome, own_rank
 from workers import equivalence, scenarios
 
 from paddle_collective.transpiler import (
@@ -109,6 +111,33 @@ def sparse_under_plain_adam():
     for name, value in training.parameters().items():
         alone.set(name, value)
     return [each.train(range(200), batch).parameters() for each in (training, alone)]
+
+
+@scenario
+def sparse_against_dense():
+    """Paddle alone fails these: its Adam reads too far, and the others miss rows that come once."""
+    optimizers = paddle.optimizer
+    kinds = {
+        "adam": lambda: optimizers.Adam(0.01, epsilon=1e-30),
+        "momentum": lambda: optimizers.Momentum(0.1),
+        "rmsprop": lambda: optimizers.RMSProp(0.01),
+    }
+    ways = {"local": {"rewriter": LocalSGD, "k_steps": 3}, "shared": {}, "alone": {"where": ALONE}}
+
+    def table(sparse):
+        found = nn.Embedding(40, 6, sparse=sparse)(paddle.static.data("ids", [-1], "int64"))
+        return models.classify(nn.Linear(6, models.CLASSES)(found))
+
+    def batch(step):
+        ids = np.random.default_rng(step).permutation(40 - step % 4 * 8)[:12]
+        return {"ids": ids, "y": models.batch(step)["y"]}
+
+    errors = {}
+    for (name, kind), (way, options) in itertools.product(kinds.items(), ways.items()):
+        both = (started(partial(table, each), kind, "float64", **options) for each in (True, False))
+        errors[name, way] = error(*(each.train(range(30), batch).parameters() for each in both))
+    on_paddles_ops = partial(started, partial(table, True), kinds["adam"], **ways["local"])
+    return errors, outcome(lambda: on_paddles_ops(backend="paddle"), TranspileError)
 
 
 def bytes_sent():

@@ -47,6 +47,46 @@ def one_rank_loads_weights():
     return outcome(training.train)
 
 
+def set_in_mid_run(backend, ranks, at=6, where=...):
+    """After some training, the rate drops to 0 and a weight's values become 10."""
+    options = {"k_steps": 4, "outer_lr": 0.7, "outer_momentum": 0.9, "backend": backend}
+    training = started(optimizer=OPTIMIZERS["sgd"], **options).train(range(at))
+    training.set("learning_rate_0", 0 * training.get("learning_rate_0"))
+    if training.rank in ranks:
+        values = training.get("linear_0.w_0")
+        values[where] = 10
+        training.set("linear_0.w_0", values)
+    return training
+
+
+@scenario
+def all_ranks_set_weights_in_mid_run():
+    runs = [set_in_mid_run(backend, (0, 1)) for backend in ("auto", "paddle")]
+    runs += [set_in_mid_run(backend, (0, 1), 8, (3, 5)) for backend in ("auto", "paddle")]
+    return [(each.get("linear_0.w_0"), each.train(range(80)).get("linear_0.w_0")) for each in runs]
+
+
+@scenario
+def one_rank_sets_weights_in_mid_run():
+    results = []
+    for backend, where in ("auto", ...), ("auto", (3, 5)), ("paddle", ...):
+        training = set_in_mid_run(backend, [1], 6, where)
+        message = outcome(training.train)
+        broadcast_parameters(training.plan, 1, scope=training.scope)
+        results.append((message, training.train().get("linear_0.w_0")[3, 5]))
+    return results
+
+
+@scenario
+def one_rank_goes_back_to_the_last_meeting():
+    training = started(k_steps=4).train(range(4))
+    met = training.parameters()
+    training.train(range(2))
+    if training.rank == 1:
+        set_all(training, met)
+    return outcome(training.train)
+
+
 @scenario
 def broadcasts_in_mid_training():
     results = []

@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -132,6 +131,21 @@ def shard_in_a_single_process():
 
 
 @all_of.add
+def shard_through_save_vars():
+    """The first error on the way from there to a single process's step."""
+    training, folder = sharded(optimizer="momentum").train([0]), f"vars-{own_rank()}"
+    alone = Training("mlp", "momentum", "float64").start()
+
+    def way():
+        for each, call in (training, paddle.static.save_vars), (alone, paddle.static.load_vars):
+            with paddle.static.scope_guard(each.scope):
+                call(each.exe, folder, each.main, predicate=paddle.distributed.io.is_persistable)
+        alone.train([1])
+
+    return outcome(way, Exception)
+
+
+@all_of.add
 def weights_set_on_one_rank_between_checks():
     training = sharded().train(range(5))
     if training.rank == 1:
@@ -168,16 +182,18 @@ def fetched_gradients():
 def file_that_fails_on_its_second_reading():
     training = sharded().train(range(3))
     save(training, "read twice")
-    expected, readings = training.train([3]).parameters(), Counter()
+    expected, read_bytes, readings = training.train([3]).parameters(), Path.read_bytes, []
 
     def failing(path):
-        readings[path] += 1
-        if own_rank() == 1 and readings[path] == 2 and path.name.startswith("replica-1"):
+        readings.append(path)
+        if own_rank() == 1 and len(readings) == last:
             raise OSError(errno.EIO, "Input/output error")
         return read_bytes(path)
 
-    read_bytes = Path.read_bytes
     with mock.patch.object(Path, "read_bytes", failing):
+        last = None
+        load(training, "read twice")
+        last = 2 * len(readings)
         messages = [outcome(lambda: load(training, "read twice"))]
     messages += [refusal(training), outcome(lambda: save(training, "read twice"))]
     training.save(f"spoiled-{own_rank()}")

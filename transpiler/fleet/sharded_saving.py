@@ -7,14 +7,16 @@ worker's shard, which no job trains from.
 
 import json
 import os
+import secrets
 import shutil
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
-import safetensors.numpy
+import safetensors
 from paddle.distributed.io import is_persistable
 
 from ...ops._core import shard_history
@@ -27,7 +29,7 @@ from ..runtime.checkpoint.dtypes import narrowed, stored_as
 from ..runtime.checkpoint.job import Job, owner_name
 from ..runtime.checkpoint.shards import place_of, shard_tensors
 from ..runtime.scopes import read
-from ..runtime.shard_access import history_of, takes_any_velocity
+from ..runtime.shard_access import history_of, unsafe_to_save
 
 _PREFIX = ".paddle-collective-shards-"
 
@@ -44,18 +46,24 @@ def save_whole(plan: Plan, executor: Any, folder: Path, main: Program) -> None:
     _saves[group] += 1
     parts = group.with_name(f"{group.name}-{_saves[group]}")
     if plan.rank == 0:
-        paddle.static.save_vars(executor, str(folder), main, predicate=is_persistable)
-        for name in names if takes_any_velocity(job.decisions) else ():
-            (folder / name).unlink()
+        unsafe = unsafe_to_save(plan, job.scopes[0])
+        for name in unsafe:
+            (folder / name).unlink(missing_ok=True)
+        paddle.static.save_vars(
+            executor,
+            str(folder),
+            main,
+            predicate=lambda var: is_persistable(var) and var.name not in unsafe,
+        )
         for older in folder.glob(f"{_PREFIX}*"):
             if not older.name.startswith(group.name):
                 shutil.rmtree(older, ignore_errors=True)
-    if names and _leave_part(job, parts):
-        _put_together(job, executor, parts.with_suffix(".all"), names, main)
+    if names and (complete := _leave_part(job, parts)):
+        _put_together(job, executor, complete, names, main)
 
 
-def _leave_part(job: Job, parts: Path) -> bool:
-    """Returns whether it was the last. Then the folder has been renamed, as only one can do."""
+def _leave_part(job: Job, parts: Path) -> Path | None:
+    """If it was the last, renames the folder, as only one worker can do, and returns that."""
     owner = owner_name(job.plan.rank)
     parts.mkdir(parents=True, exist_ok=True)
     for left in parts.glob(f"{owner}.*"):  # by a job that was killed here, and resumed
@@ -65,13 +73,10 @@ def _leave_part(job: Job, parts: Path) -> bool:
     )
     (parts / f"{owner}.list").rename(parts / f"{owner}.json")
     look_again(parts / owner)
-    try:
-        if sum(name.endswith(".json") for name in os.listdir(parts)) < job.plan.size:
-            return False
-        parts.rename(parts.with_suffix(".all"))
-    except FileNotFoundError:
-        return False
-    return True
+    with suppress(FileNotFoundError):
+        if sum(name.endswith(".json") for name in os.listdir(parts)) == job.plan.size:
+            return parts.rename(parts.with_suffix(f".{secrets.token_hex(4)}"))
+    return None
 
 
 def _put_together(job: Job, executor: Any, parts: Path, names: list[str], main: Program) -> None:

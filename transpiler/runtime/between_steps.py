@@ -10,7 +10,7 @@ from ..plan import Plan
 from .changes import catch_up, keep_local
 from .checkpoint.agreement import check_weights
 from .checkpoint.job import Job
-from .checkpoint.together import Together
+from .checkpoint.together import ranks_of, together
 from .programs import (
     averaging_program,
     broadcast_program,
@@ -32,11 +32,15 @@ def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> Non
     """
     require_plan(plan)
     root = whole_number("root", root, 0, plan.size - 1)
-    if plan._key is not None:
-        job = Job(plan, scope)
-        job.settle_weights()
-        job.run(broadcast_program(plan, root))
-        job.settle_weights(accept=True)
+    if plan._key is None:
+        return
+    job = Job(plan, scope)
+    if plan._decisions.library:  # whose ops would take a step's data for the broadcast
+        with together(job, Occasion.SYNCHRONIZE) as ranks:
+            ranks.each(lambda: None)
+    job.settle_weights()
+    job.run(broadcast_program(plan, root))
+    job.settle_weights(accept=True)
 
 
 def synchronize(plan: Plan, *, scope: Any = None) -> None:
@@ -49,7 +53,7 @@ def synchronize(plan: Plan, *, scope: Any = None) -> None:
     names = plan._decisions.meeting + plan._decisions.filled(Role.STATISTICS)
     if names and plan._decisions.replicas > 1:
         job = Job(plan, scope)
-        if plan._decisions.meeting:
+        if plan._decisions.meeting or plan._decisions.library:
             check_weights(job, Occasion.SYNCHRONIZE)
         job.run(averaging_program(plan, names))
         job.settle_weights(accept=True)
@@ -84,17 +88,14 @@ def start_late(plan: Plan, scope: Any) -> None:
 def share_gained(plan: Plan, scope: Any) -> None:
     """After the startup program, whose own broadcast knows only what there was at `transpile()`."""
     catch_up(plan)
-    handle = handle_in(scope, plan)
     # Threads run the startup program one after another, so Replicas broadcasts afterwards.
     if plan.size == 1 or plan._decisions.threads > 1:
         return
     decisions = plan._decisions
     own = {name: str(decisions.types[name]) for name in decisions.gained}
     # A script may keep a moving average on one rank only.
-    ranks = (
-        Together.through(plan.rank, handle, Occasion.STARTUP).each(lambda: own) if handle else []
-    )
-    keep_local(plan, [name for name in own if any(each.get(name) != own[name] for each in ranks)])
-    names = [name for name in plan._decisions.broadcast if name in own and has_value(scope, name)]
-    if names and handle:
+    with ranks_of(plan, handle_in(scope, plan), Occasion.STARTUP) as ranks:
+        gained = ranks.each(lambda: own)
+    keep_local(plan, [name for name in own if any(each.get(name) != own[name] for each in gained)])
+    if names := [n for n in plan._decisions.broadcast if n in own and has_value(scope, n)]:
         executor_for(plan).run(sharing_program(plan, sorted(names)), scope=scope)

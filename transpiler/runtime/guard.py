@@ -25,7 +25,7 @@ from . import changes
 from .between_steps import before_library_run, share_gained
 from .plans import attach, attached_to, live_plans
 from .scopes import handle_in
-from .shard_access import require_fetchable
+from .shard_access import refuse_saving_shards, require_fetchable
 
 _MAX_FORMS = 4096
 
@@ -128,6 +128,8 @@ class _Guard:
             changes.prepare_to_run(plan, program, graph, is_editable)
             attach(plan, program)
             return plan
+        for each in (each for each in plans if scope.raw_address() in each._scopes):
+            refuse_saving_shards(each, graph, scope)
         owners = [each for each in plans if _owns(each, scope, is_default)]
         names = {name for each in owners for name in each._decisions.with_role(Role.TRAINED)}
         if (owners or is_claimed) and (name := trained_alone(graph, names)):

@@ -1,4 +1,3 @@
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, ClassVar
@@ -11,6 +10,7 @@ from ..analysis import Role
 from ..ir import Program, adapter_for
 from ..plan import Plan
 from .programs import broadcast_program, executor_for, require_plan
+from .scopes import has_value
 
 # Some errors, such as the drift check's, come on all threads and leave the job able to go on.
 _SECONDS_TO_FAIL_ALIKE = 1
@@ -31,6 +31,7 @@ class Replicas:
         self._key = plan._key or ""
         self._ir = adapter_for(plan.main_program)
         self.scopes = [paddle.static.Scope() for _ in range(plan._decisions.threads)]
+        self._first_weight = plan._decisions.filled(Role.TRAINED)[0]
         self._was_opened = False
 
     def __enter__(self) -> "Replicas":
@@ -87,8 +88,7 @@ class Replicas:
         if not isinstance(fetch_list, list | tuple):
             fetch_list = [] if fetch_list is None else [fetch_list]
         fetch = list(fetch_list)
-        if not self._compiled:
-            self._warn_of_weights_elsewhere()
+        self._refuse_weights_elsewhere()
         main = self._plan.main_program
         for executor, scope in zip(self._executors, self.scopes, strict=True):
             self._ir.follow_scheduler(main, scope, executor.place)
@@ -103,18 +103,18 @@ class Replicas:
         self._compiled.add(form)
         return results
 
-    def _warn_of_weights_elsewhere(self) -> None:
+    def _refuse_weights_elsewhere(self) -> None:
         """Paddle loads into the global scope by default, and no thread looks there."""
         default = paddle.static.global_scope()
-        name = self._plan._decisions.with_role(Role.TRAINED)[0]
-        if default.find_var(name) and not any(default is own for own in self.scopes):
-            warnings.warn(
-                f"the global scope has `{name}`, but Replicas train in scopes of their own, and "
-                "do not see weights that were loaded there. Load them inside `with "
+        if has_value(default, self._first_weight) and all(
+            default is not own for own in self.scopes
+        ):
+            raise RuntimeError(
+                f"the global scope has `{self._first_weight}`, but Replicas train in scopes of "
+                "their own, and do not see weights that were loaded there. Load them inside `with "
                 "paddle.static.scope_guard(replicas.scopes[0]):`, and then call "
-                "broadcast_parameters(plan).",
-                RuntimeWarning,
-                stacklevel=3,
+                "broadcast_parameters(plan). If they are not meant for this training, train inside "
+                "that block too."
             )
 
     def _run_once(self, program: Program) -> None:

@@ -13,10 +13,11 @@ from ..analysis import Role
 from ..decisions import Decisions
 from ..ir import Program, adapter_for
 from ..ir.executor import wrap
-from ..ir.graph import Kind
+from ..ir.graph import Graph, Kind
 from ..ir.writer import OpType
 from ..plan import Plan
 from ..sharding import Descent
+from .scopes import read
 
 # What ends a sharded variable, as in csrc/core/sharding/shard.cc: a mark, the history, and more.
 _STAMP = struct.Struct("<QQ16x")
@@ -62,6 +63,22 @@ def takes_any_velocity(decisions: Decisions) -> bool:
     rules = decisions.sharding.rules.values() if decisions.sharding else ()
     has_velocity = any(rule.descent in (Descent.MOMENTUM, Descent.NESTEROV) for rule in rules)
     return has_velocity and paddle.__version__.startswith("2.")
+
+
+def unsafe_to_save(plan: Plan, scope: Any) -> set[str]:
+    """For Paddle's ops that save, which go past `seal_shards`."""
+    state = plan._decisions.with_role(Role.SHARDED) if takes_any_velocity(plan._decisions) else ()
+    return {name for name in state if history_of(read(scope, name)) is not None}
+
+
+def refuse_saving_shards(plan: Plan, graph: Graph, scope: Any) -> None:
+    saved = {var.name for op in graph.ops if op.type.startswith("save") for var in op.inputs}
+    for name in saved and saved & unsafe_to_save(plan, scope):
+        raise RuntimeError(
+            f"this would save one rank's part of `{name}`, which Paddle's Momentum would take "
+            "for the whole. Use save_checkpoint or paddle.static.save, or "
+            "fleet.save_persistables on every worker."
+        )
 
 
 @functools.cache

@@ -94,6 +94,12 @@ class Job:
         return name if name and has_value(self.scopes[0], name) else None
 
     @property
+    def library_sums(self) -> list[str]:
+        """The variables in which Paddle's ops accumulate gradients."""
+        names = (f"{self.plan._key}@SUM_{number}" for number in range(len(self.decisions.buckets)))
+        return [name for name in names if has_value(self.scopes[0], name)]
+
+    @property
     def steps(self) -> int:
         """The runs of the main program, or 0 where nothing counts them."""
         if self.step_counter:

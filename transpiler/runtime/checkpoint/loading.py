@@ -12,7 +12,7 @@ from ...errors import CheckpointError
 from ...ir.graph import TensorType
 from ...plan import Plan
 from ..scheduler import can_restore, rate_name, restore_scheduler
-from ..scopes import has_value
+from ..scopes import has_value, read
 from . import directory as folders
 from .dtypes import narrowed, stored_as, widened
 from .generator import restore_generator
@@ -100,8 +100,12 @@ class _Load:
             # Not another replica's, or two would draw the same numbers.
             if replica == job.replicas[0] < self._saved["replicas"]:
                 self._generator = own.get("generator")
-        if self._generator is not None and not _GENERATOR.fullmatch(self._generator.tobytes()):
-            raise stored.misfit("generator")
+                if self._generator is None:
+                    is_whole = replica % self._saved["threads"] > 0  # a rank's threads share one
+                else:
+                    is_whole = bool(_GENERATOR.fullmatch(self._generator.tobytes()))
+                if not is_whole:
+                    raise stored.misfit("generator")
 
     def _is_plain(self, key: str) -> bool:
         return not is_state(self._job, key)
@@ -178,6 +182,8 @@ class _Load:
                 variables[name] = self._checked(tensors, key, role)
         if self._saved["scheduler"] and not rate_name(self._main):  # a constant rate stays
             variables.pop(self._saved["scheduler"].get("variable"), None)
+        for name in job.library_sums:
+            variables[name] = np.zeros_like(read(job.scopes[0], name))
         if job.step_counter:
             variables[job.step_counter] = np.array([self._steps], "int64")
         return variables

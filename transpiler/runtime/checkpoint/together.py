@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ....ops import Communicator
 from ....ops._core import Occasion, gather_between_steps
 from ...errors import CheckpointError
+from ...plan import Plan
 from .job import Job
 
 
@@ -49,16 +50,19 @@ class Together:
         return [padded[at : at + longest] for at in range(0, len(padded), longest)]
 
 
+def together(job: Job, occasion: Occasion) -> AbstractContextManager[Together]:
+    return ranks_of(job.plan, next(iter(job.handles), None), occasion)
+
+
 @contextmanager
-def together(job: Job, occasion: Occasion) -> Iterator[Together]:
-    plan = job.plan
-    if handles := job.handles:
-        yield Together.through(plan.rank, handles[0], occasion)
+def ranks_of(plan: Plan, handle: int | None, occasion: Occasion) -> Iterator[Together]:
+    if handle:
+        yield Together.through(plan.rank, handle, occasion)
     elif plan.size == 1:
         yield Together(0, lambda own: own)
     else:
         where = plan.rank, plan._cluster.endpoints
-        with Communicator(*where, backend="gloo", timeout=plan._timeout) as ranks:
+        with Communicator(*where, backend="auto", timeout=plan._timeout) as ranks:
             yield Together(plan.rank, lambda own: ranks.all_gather(_as_array(own)).tobytes())
 
 
