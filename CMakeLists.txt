@@ -21,6 +21,11 @@ if(PDC_TESTS OR "$ENV{PDC_WERROR}" STREQUAL "1")
   list(APPEND WARNINGS -Werror)
 endif()
 find_package(Threads REQUIRED)
+find_package(OpenSSL 1.1 COMPONENTS Crypto)
+if(NOT OPENSSL_FOUND)
+  message(FATAL_ERROR "OpenSSL 1.1 or later was not found. Install its headers: `apt install "
+                      "libssl-dev` or `dnf install openssl-devel`. Or set OPENSSL_ROOT_DIR.")
+endif()
 
 file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cc)
 add_library(paddle_collective_core SHARED ${CORE_SOURCES})
@@ -29,7 +34,7 @@ target_include_directories(paddle_collective_core PUBLIC csrc)
 target_compile_options(paddle_collective_core PRIVATE ${WARNINGS} -ffp-contract=off)
 # Nothing reads errno or the floating-point flags, and keeping them stops loops from vectorising.
 target_compile_options(paddle_collective_core PRIVATE -fno-math-errno -fno-trapping-math)
-target_link_libraries(paddle_collective_core PUBLIC Threads::Threads)
+target_link_libraries(paddle_collective_core PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto)
 
 if(PDC_TESTS)
   file(GLOB TEST_SOURCES CONFIGURE_DEPENDS tests/core/*.cc)
@@ -52,5 +57,7 @@ else()
   target_compile_options(_core PRIVATE ${WARNINGS})
   target_link_libraries(_core PRIVATE paddle_collective_core)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+  # For an OpenSSL outside the system's folders.
+  set_target_properties(paddle_collective_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS _core paddle_collective_core LIBRARY DESTINATION .)
 endif()

@@ -36,9 +36,9 @@ class CMakeBuild(build_ext):
         ]
         if subprocess.run(configure, check=False).returncode != 0:
             sys.exit(
-                "paddle-collective needs a C++17 compiler, such as g++ 9 or later, and Python's "
-                "headers: `apt install g++ python3-dev` or `dnf install gcc-c++ python3-devel`. "
-                "CXX chooses the compiler."
+                "paddle-collective needs a C++17 compiler, such as g++ 9 or later, and the "
+                "headers of Python and OpenSSL: `apt install g++ python3-dev libssl-dev` or "
+                "`dnf install gcc-c++ python3-devel openssl-devel`. CXX chooses the compiler."
             )
         subprocess.run(["cmake", "--build", build], check=True)
         subprocess.run(["cmake", "--install", build, "--prefix", target], check=True)

@@ -10,6 +10,7 @@ using namespace pdc;
 // The seconds until all ranks have met and then passed a barrier, or -1 after an error.
 extern "C" double rendezvous(int ranks, int port) {
   Job job;
+  job.key = {make_nonce(), "the benchmark"};
   for (int rank = 0; rank < ranks; ++rank) {
     job.endpoints.push_back(text("127.0.", 1 + rank / 200, ".", 1 + rank % 200, ":", port));
   }

@@ -1,6 +1,7 @@
 import os
 
 import paddle
+import platformdirs
 import pytest
 from hypothesis import Phase, settings
 
@@ -16,6 +17,13 @@ settings.register_profile(
     phases=[Phase.generate],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _key_outside_the_real_home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("configuration")
+    (folder / "pip").symlink_to(platformdirs.user_config_path("pip"))  # some tests install
+    os.environ["XDG_CONFIG_HOME"] = str(folder)
 
 
 @pytest.fixture(scope="session", autouse=True)

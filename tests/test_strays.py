@@ -11,7 +11,7 @@ from harness import Job
 from training import Training, assert_identical, error
 
 
-def header(body_bytes, rank=1, kind=b"PDC2"):
+def header(body_bytes, rank=1, kind=b"PDC3"):
     return struct.pack("<4sIQQQ", kind, body_bytes, 0, 0, rank)
 
 
@@ -20,7 +20,7 @@ def pester(stack, endpoint):
     noise = random.Random(endpoint)
     words = [b"", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", header(2**32 - 1), header(5)[:9]]
     words += [header(5, rank) + b"other" for rank in (0, 1, 2**40)]
-    words += [header(2**32 - 1, kind=b"QDC2"), *(noise.randbytes(2**n) for n in range(17))]
+    words += [header(2**32 - 1, kind=b"QDC3"), *(noise.randbytes(2**n) for n in range(17))]
     address, port = endpoint.split(":")
     for each in [*words, *[b""] * 100]:
         connection = stack.enter_context(socket.create_connection((address, port)))

@@ -1,8 +1,10 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <climits>
 
+#include "core/base/error.h"
 #include "core/control/callers.h"
 #include "core/control/process.h"
 #include "python/communicator.h"
@@ -26,6 +28,19 @@ int count_callers(const std::vector<long>& noted) {
   return count;
 }
 
+pdc::Key load_key() {
+  const nanobind::gil_scoped_acquire held;
+  try {
+    const auto found = nanobind::module_::import_("paddle_collective.ops.key").attr("load")();
+    const auto attribute = [&](const char* name) {
+      return nanobind::cast<std::string>(found.attr(name));
+    };
+    return {attribute("secret"), attribute("origin")};
+  } catch (const nanobind::python_error& error) {
+    throw pdc::CommunicationError(nanobind::str(error.value()).c_str());
+  }
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -37,4 +52,5 @@ NB_MODULE(_core, module) {
   module.def("leave_jobs", &pdc::leave_jobs);
   module.def("note_caller", &pdc::note_caller);
   pdc::set_caller_counter(count_callers);
+  pdc::set_key_source(load_key);
 }

@@ -15,7 +15,7 @@ namespace {
 
 // Each on an address of its own, so that any number needs only one port.
 std::vector<std::shared_ptr<Control>> controls_for(int ranks) {
-  Job job;
+  Job job{0, {}, "", kTestKey};
   for (int rank = 0; rank < ranks; ++rank) {
     job.endpoints.push_back(text("127.0.", 1 + rank / 200, ".", 1 + rank % 200, ":", first_port));
   }
@@ -148,7 +148,7 @@ TEST(a_rank_that_waits_in_an_earlier_collective_is_blamed_only_if_no_other_is_mi
 
 TEST(random_messages_from_a_peer_never_crash_a_rank) {
   std::mt19937_64 random(1);
-  const Job job{0, {text("127.0.1.1:", first_port), text("127.0.1.2:", first_port)}, ""};
+  const Job job{0, {text("127.0.1.1:", first_port), text("127.0.1.2:", first_port)}, "", kTestKey};
   Job other = job;
   other.rank = 1;
   const auto control = std::make_shared<Control>(job);
@@ -161,7 +161,7 @@ TEST(random_messages_from_a_peer_never_crash_a_rank) {
     const auto small = [&] { return random() % 8 == 0 ? random() : random() % 3; };
     std::string body(random() % 2 ? sizeof(Progress) : random() % 100, 0);
     for (char& byte : body) byte = random() % 16 == 0 ? random() : 0;
-    const auto type = static_cast<uint32_t>(Message::Type::kHello) + random() % 10;
+    const auto type = static_cast<uint32_t>(Message::Type::kHandshake) + random() % 11;
     peer.send(0, {static_cast<Message::Type>(type), small(), small(), body, small()});
     if (turn % 1000 == 999) compare_ranks(control->survey(1, Control::Asking::kAll), 1, {});
   }

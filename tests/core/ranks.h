@@ -12,6 +12,7 @@
 #include "core/collectives/communicator.h"
 
 inline int first_port = 0;
+inline const pdc::Key kTestKey{"the key of these tests", "the tests"};
 
 // As strict as Gloo: nothing is buffered, so a send ends only when its receive has been posted.
 class MemoryNetwork {
@@ -101,7 +102,7 @@ class Ranks {
     options.patience.timeout = pdc::Seconds(60);
     // Tiny, so that a few values already take many rounds and slices.
     options.sizes = {256, 384, 4096, 128};
-    pdc::Job job;
+    pdc::Job job{0, {}, "", kTestKey};
     for (size_t rank = 0; rank < host_of.size(); ++rank) {
       job.endpoints.push_back("127.0.0.1:" + std::to_string(first_port + rank));
     }

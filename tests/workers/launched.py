@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -12,7 +13,7 @@ from paddle.distributed import fleet
 from training import Training, outcome
 
 from paddle_collective.ops import Communicator
-from paddle_collective.transpiler import MultiThread, patch_fleet, static
+from paddle_collective.transpiler import MultiThread, patch_fleet, save_checkpoint, static
 
 Parameters = dict[str, np.ndarray]
 
@@ -86,3 +87,9 @@ def train_and_listen() -> dict[str, Any]:
             listening = {row.split()[3].rpartition(":")[0].strip("[]") for row in table}
         ranks.barrier()
     return {"parameters": training.parameters(), "everyone": everyone, "listening": listening}
+
+
+def write_everything() -> None:
+    training = Training().transpile().start().train(range(3))
+    save_checkpoint(training.plan, "saved", scope=training.scope)
+    Path(f"programs.{training.rank}").write_text(f"{training.startup}{training.main}")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ...ops import key
 from ...ops.cost_model import CostModel
 from ...ops.settings import choose_backend, choose_timeout
 from .finding import Finding, failure
@@ -13,7 +14,7 @@ from .installation import obstacle_to_writing
 _PREFIX = "PADDLE_COLLECTIVE_"
 _KNOWN = [
     _PREFIX + name for name in ("BACKEND", "TIMEOUT", "TIMELINE", "PROFILE", "CACHE", "CUDA_ARCHS")
-]
+] + [key.VARIABLE]
 
 
 def check_all(faults_of_builds: list[str]) -> list[Finding]:
@@ -38,5 +39,8 @@ def check_all(faults_of_builds: list[str]) -> list[Finding]:
             [nearest] = difflib.get_close_matches(name.upper(), _KNOWN, n=1, cutoff=0)
             remedy = f"Unset it, or rename it: the nearest is {nearest}."
             found.append(failure("settings", f"nothing reads {name}", remedy))
-    listed = " ".join(f"{name}={os.environ[name]!r}" for name in given)
+    listed = " ".join(
+        f"{name}=(hidden)" if name == key.VARIABLE else f"{name}={os.environ[name]!r}"
+        for name in given
+    )
     return found or [Finding("settings", listed or f"no {_PREFIX}* is set")]

@@ -55,6 +55,46 @@ SocketAddress::SocketAddress(const std::string& address, const std::string& port
   std::memcpy(&storage, answer.first->ai_addr, length);
 }
 
+SocketAddress SocketAddress::any_unix() {
+  SocketAddress any;
+  any.storage.ss_family = AF_UNIX;
+  any.length = sizeof any.storage.ss_family;
+  return any;
+}
+
+SocketAddress SocketAddress::of(int socket) {
+  SocketAddress own;
+  socklen_t room = sizeof own.storage;
+  if (getsockname(socket, reinterpret_cast<sockaddr*>(&own.storage), &room) == 0) own.length = room;
+  return own;
+}
+
+SocketAddress SocketAddress::of_peer(int socket) {
+  SocketAddress peer;
+  socklen_t room = sizeof peer.storage;
+  if (getpeername(socket, reinterpret_cast<sockaddr*>(&peer.storage), &room) == 0)
+    peer.length = room;
+  return peer;
+}
+
+SocketAddress SocketAddress::from_bytes(const std::string& bytes) {
+  SocketAddress address;
+  address.length = bytes.copy(reinterpret_cast<char*>(&address.storage), sizeof address.storage);
+  return address;
+}
+
+std::string SocketAddress::identity() const {
+  if (family() != AF_INET6) return bytes();
+  sockaddr_in6 address;
+  std::memcpy(&address, &storage, sizeof address);
+  address.sin6_flowinfo = address.sin6_scope_id = 0;
+  return {reinterpret_cast<const char*>(&address), sizeof address};
+}
+
+std::string SocketAddress::host() const {
+  return family() == AF_UNIX ? "a unix socket" : numeric(get());
+}
+
 bool is_address(const std::string& host) {
   return AddressInfo(host, nullptr, AI_NUMERICHOST).error == 0;
 }
@@ -76,12 +116,7 @@ std::vector<std::string> look_up(const std::string& name) {
   return unscoped.empty() ? all : unscoped;
 }
 
-std::string local_address(int socket) {
-  sockaddr_storage own{};
-  socklen_t length = sizeof own;
-  getsockname(socket, reinterpret_cast<sockaddr*>(&own), &length);
-  return numeric(reinterpret_cast<sockaddr*>(&own));
-}
+std::string local_address(int socket) { return numeric(SocketAddress::of(socket).get()); }
 
 std::string source_towards(const std::string& address) {
   // To connect a datagram socket chooses a route, and sends nothing.
@@ -106,14 +141,18 @@ std::vector<std::string> addresses_beside(const std::string& address) {
   return own.empty() ? std::vector{address} : by_interface[own];
 }
 
-Fd open_tcp_socket(int family) {
+Fd open_stream_socket(int family) {
   Fd fd([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-  if (!fd) return fd;
+  if (!fd || family == AF_UNIX) return fd;
   const int on = 1;
   // On outgoing sockets too: one may be given the very port that a late rank is about to bind.
   setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   return fd;
+}
+
+Fd accept_from(int listener) {
+  return Fd([&] { return accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
 
 }  // namespace pdc

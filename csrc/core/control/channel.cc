@@ -18,6 +18,13 @@ constexpr std::chrono::seconds kInterruptGrace{1};
 constexpr std::chrono::milliseconds kBetweenLooks{1500};
 constexpr size_t kMaxRanksNamed = 8;
 
+std::string why_unconnected(const Control& control) {
+  const std::string refusal = control.refusal();
+  return (refusal.empty() ? "check" : refusal + " If that process is not of this job, check") +
+         " that every rank was started, with the same endpoints (--ips, --start_port, "
+         "--nproc_per_node) and PADDLE_JOB_ID, and can be reached.";
+}
+
 }  // namespace
 
 Channel::Channel(std::shared_ptr<Control> control, Patience patience)
@@ -207,9 +214,7 @@ std::string Channel::whom_we_wait_for(Seconds waited) {
       std::none_of(survey.begin(), survey.end(), [](const auto& each) { return each.second; });
   return text("rank ", own_rank(), " has waited ", waited.count(), " s for ", names, " in ",
               call_.label(), ".",
-              !all_have_come ? " There is no connection yet: check that every rank was started, "
-                               "with the same endpoints (--ips, --start_port, --nproc_per_node) "
-                               "and PADDLE_JOB_ID, and can be reached."
+              !all_have_come ? " There is no connection yet: " + why_unconnected(*control_)
               : is_alone     ? " No other rank answers, so this may be the one that is cut off."
                              : compare_ranks(survey, collective_, call_));
 }

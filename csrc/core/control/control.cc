@@ -254,6 +254,7 @@ void Control::handle(int peer, const std::optional<Message>& given) {
   std::lock_guard lock(mutex_);
   changed_.notify_all();
   switch (message.type) {
+    case Type::kHandshake:
     case Type::kHello:
       break;
     case Type::kMail:

@@ -36,6 +36,7 @@ class Control {
 
   const Job& job() const { return job_; }
   std::vector<std::string> own_addresses() const { return mesh_.own_addresses(); }
+  std::string refusal() const { return mesh_.refusal(); }
 
   uint64_t open_channel();
   // Among some ranks, which have agreed on a number that is no count.

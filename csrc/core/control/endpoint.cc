@@ -83,7 +83,7 @@ bool Endpoint::hold(const std::string& address) {
   const bool listens = job_.rank > 0;
   const std::string port = job_.port(job_.rank);
   const SocketAddress own(address, listens ? port : "0");
-  Fd fd = open_tcp_socket(own.family());
+  Fd fd = open_stream_socket(own.family());
   bool is_held = bind_to(fd, own);
   if (!is_held && (errno == EADDRNOTAVAIL || errno == EAFNOSUPPORT)) return false;
   if (is_held && listens) {

@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/key.h"
+
 namespace pdc {
 
 // Who takes part in a job, and which of them this process is.
@@ -13,6 +15,7 @@ struct Job {
   // Tells apart jobs that have the same endpoints. It begins with kFoundOut if the user did not
   // give it to the ranks themselves. Some may then have failed to find it out, and have none.
   std::string id;
+  Key key = {};  // control_for() fills it in
 
   static constexpr std::string_view kFoundOut = "--job_id=";
 

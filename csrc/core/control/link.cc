@@ -32,6 +32,7 @@ void Link::flush() {
   } else if (errno != EAGAIN && errno != EINTR) {
     // Not yet broken: what the peer said last, perhaps its goodbye, is still to be read.
     unsent_.clear();
+    if (error_ == 0) error_ = errno;
   }
 }
 
@@ -39,7 +40,7 @@ std::optional<Message> Link::receive(size_t max_body_bytes) {
   Header header;
   if (!fill(sizeof header)) return std::nullopt;
   std::memcpy(&header, received_.data(), sizeof header);
-  broken_ = header.type < Message::Type::kHello || header.type > Message::Type::kDied ||
+  broken_ = header.type < Message::Type::kHandshake || header.type > Message::Type::kDied ||
             header.body_bytes > max_body_bytes;
   if (!fill(sizeof header + header.body_bytes)) return std::nullopt;
   Message message{header.type, header.channel, header.number, received_.substr(sizeof header),
@@ -56,6 +57,7 @@ bool Link::fill(size_t bytes) {
       received_.append(block, got);
     } else if (got == 0 || errno != EINTR) {
       broken_ = got == 0 || errno != EAGAIN;
+      if (broken_ && got < 0 && error_ == 0) error_ = errno;
       return false;
     }
   }

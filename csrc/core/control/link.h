@@ -10,9 +10,9 @@ namespace pdc {
 
 struct Message {
   enum class Type : uint32_t {
-    // "PDC2": the protocol and its version. channel: when the sender began; number: the job's id;
-    // body: its endpoints
-    kHello = 0x32434450,
+    // "PDC3": the protocol and its version. number: a step of the Handshake
+    kHandshake = 0x33434450,
+    kHello,     // channel: when the sender began; number: the job's id; body: its endpoints
     kMail,      // number: topic
     kProbe,     // asks how far the receiver has come on the channel. number: which survey
     kProgress,  // answers a probe, with its number. body: a Progress
@@ -43,6 +43,10 @@ class Link {
   bool has_unsent() const { return !unsent_.empty(); }
   // The other end has closed, or has sent something that is no message.
   bool broken() const { return broken_; }
+  // The errno with which the socket first failed, or 0.
+  int error() const { return error_; }
+  // Nothing past the last message has been read from it.
+  Fd release() { return std::move(socket_); }
 
   void queue(const Message& message);
   // Sends what the socket will take now, and keeps the rest.
@@ -57,6 +61,7 @@ class Link {
   std::string unsent_;
   std::string received_;
   bool broken_ = false;
+  int error_ = 0;
 };
 
 }  // namespace pdc

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/base/error.h"
 #include "core/base/hash.h"
@@ -17,8 +18,8 @@ constexpr std::chrono::seconds kHelloTime{10};
 constexpr std::chrono::seconds kVanishingTime{2};
 // So that rank 0 of a large job does not flood the network while it waits for the others.
 constexpr std::chrono::microseconds kPauseForEachCall{250};
-constexpr size_t kMaxIdleStrangers = 64;
-constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr std::chrono::seconds kLongestRedial{4};
+constexpr const char* kPurpose = "paddle-collective control";
 // What the poller reports is a peer's rank, or one of these.
 constexpr int kListener = -1, kWakeup = -2;
 int tag_of_stranger(int fd) { return -3 - fd; }
@@ -26,8 +27,8 @@ int tag_of_stranger(int fd) { return -3 - fd; }
 constexpr uint32_t kLinkEvents = EPOLLIN | EPOLLOUT | EPOLLET;
 
 void check_file_limit(const Job& job) {
-  // Up to one socket a peer here, and one more in Gloo.
-  const rlim_t needed = 2 * job.endpoints.size() + kMaxIdleStrangers;
+  // Up to one socket a peer here, and two more while Gloo connects. Both keep some strangers.
+  const rlim_t needed = 3 * job.endpoints.size() + 2 * Handshake::kMaxStrangers;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   if (limit.rlim_cur < needed) {
@@ -77,6 +78,7 @@ Mesh::Mesh(const Job& job, Handler handler)
     : job_(job), hello_(hello_of(job_)), handler_(std::move(handler)), run_(hello_.channel) {
   if (job_.size() == 1) return;
   check_file_limit(job_);
+  job_.key.sign(make_nonce());  // the thread could not say why that fails
   endpoint_.emplace(job_, resolver_);
   const int end_of_called = job_.rank == 0 ? job_.size() : std::min(kHubs, job_.rank);
   for (int peer = 1; peer < end_of_called; ++peer) dialling_[peer] = {};
@@ -166,6 +168,11 @@ bool Mesh::has_connected(int peer) const {
   return connected_.count(peer) > 0;
 }
 
+std::string Mesh::refusal() const {
+  std::lock_guard lock(mutex_);
+  return refusals_.empty() ? "" : refusals_.begin()->second;
+}
+
 std::vector<int> Mesh::vanished() const {
   std::lock_guard lock(mutex_);
   std::vector<int> peers;
@@ -224,8 +231,8 @@ void Mesh::serve() {
       const auto now = Clock::now();
       strangers_.remove_if([&](Stranger& stranger) {
         const bool is_due = now >= stranger.deadline || connected_.count(stranger.dialled) > 0;
-        return (is_due || ready.count(tag_of_stranger(stranger.link.fd())) > 0) &&
-               identify(stranger);
+        const int tag = tag_of_stranger(stranger.handshake.link().fd());
+        return (is_due || ready.count(tag) > 0) && identify(stranger);
       });
       for (int tag : ready) tend(tag, events);
       dial();
@@ -266,32 +273,52 @@ void Mesh::dial() {
 
 void Mesh::dial_at(int rank, const std::string& address, Dialling& dialling) {
   const SocketAddress to(address, job_.port(rank));
-  Fd fd = open_tcp_socket(to.family());
+  Fd fd = open_stream_socket(to.family());
   if (!fd) return;
   if (connect(fd.get(), to.get(), to.length) < 0 && errno != EINPROGRESS) {
     if (!dialling.refused_since) dialling.refused_since = Clock::now();
     return;
   }
-  // Some other server may have the port for now, and say nothing, so call again later. But never
-  // hang up: a peer that takes this call late would read that as our death.
+  // Some other server may have the port for now, and say nothing, so call again later.
   Backoff& backoff = dialling.addresses[address];
   backoff.next = Clock::now() + backoff.redial_after;
-  backoff.redial_after *= 2;
+  backoff.redial_after = std::min(2 * backoff.redial_after, kLongestRedial);
   watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
-  strangers_.push_back({Link(std::move(fd)), rank, Clock::time_point::max(), address});
-  deliver(strangers_.back().link, hello_);
+  strangers_.push_back({Handshake::call(job_.key, kPurpose, std::move(fd), to), rank,
+                        Clock::now() + kHelloTime, address});
 }
 
 void Mesh::admit(int listener) {
-  while (Fd fd{[&] { return accept4(listener, nullptr, nullptr, kSocketFlags); }}) {
-    const auto called_us = [](const Stranger& other) { return other.dialled < 0; };
-    if (strangers_.size() >= kMaxIdleStrangers + job_.size()) {
-      const auto oldest = std::find_if(strangers_.begin(), strangers_.end(), called_us);
-      if (oldest != strangers_.end()) strangers_.erase(oldest);
+  for (int count = 0; count < Handshake::kAcceptsInARow; ++count) {
+    Fd fd = accept_from(listener);
+    if (!fd) return;
+    if (strangers_.size() >= Handshake::kMaxStrangers + job_.size()) {
+      // Callers that have not knocked go first, and among those the oldest.
+      const auto worth = [](const Stranger& each) {
+        return std::tuple(each.dialled >= 0, !each.handshake.awaits_knock(), each.deadline);
+      };
+      const auto least = std::min_element(
+          strangers_.begin(), strangers_.end(),
+          [&](const auto& one, const auto& other) { return worth(one) < worth(other); });
+      if (least->dialled < 0) strangers_.erase(least);
     }
     watch(fd.get(), kLinkEvents, tag_of_stranger(fd.get()), EPOLL_CTL_ADD);
-    strangers_.push_back({Link(std::move(fd)), -1, Clock::now() + kHelloTime});
+    strangers_.push_back(
+        {Handshake::answer(job_.key, kPurpose, std::move(fd)), -1, Clock::now() + kHelloTime});
   }
+}
+
+void Mesh::note_refusal(Stranger& stranger, Handshake::State state) {
+  // A caller does not say who it is. Of those that matter, rank 0 is the one that calls everyone.
+  const int rank = std::max(stranger.dialled, 0);
+  if (connected_.count(rank) > 0) return;
+  const std::string other =
+      stranger.dialled >= 0
+          ? "the process at the endpoint of " + job_.name(rank)
+          : "a caller from " + SocketAddress::of_peer(stranger.handshake.link().fd()).host();
+  const bool is_first = refusals_.empty();
+  refusals_[rank] = explain_refusal(state, other, job_.key);
+  if (is_first) log(refusals_[rank] + " Still waiting, in case that process is not of this job.");
 }
 
 bool Mesh::is_of_this_job(const Message& hello) {
@@ -310,10 +337,20 @@ bool Mesh::is_of_this_job(const Message& hello) {
 bool Mesh::identify(Stranger& stranger) {
   const bool we_called = stranger.dialled >= 0;
   if (we_called && connected_.count(stranger.dialled) > 0) return true;
-  Link& link = stranger.link;
-  if (link.has_unsent()) link.flush();
-  const auto hello = link.receive(hello_.body.size());
-  if (!hello && !link.broken() && Clock::now() < stranger.deadline) return false;
+  using State = Handshake::State;
+  Link& link = stranger.handshake.link();
+  const State state = stranger.handshake.advance(hello_);
+  std::optional<Message> hello;
+  if (state == State::kProven) {
+    // Never hang up after our hello: a peer that takes it late would read that as our death.
+    if (we_called) stranger.deadline = Clock::time_point::max();
+    hello = link.receive(hello_.body.size());
+  }
+  if (state == State::kOtherKey || state == State::kRelayed) {
+    note_refusal(stranger, state);
+  } else if (state != State::kBroken && !hello && !link.broken()) {
+    return Clock::now() >= stranger.deadline;
+  }
 
   if (dialling_.count(stranger.dialled) > 0) {
     Dialling& call = dialling_.at(stranger.dialled);
@@ -345,6 +382,7 @@ void Mesh::adopt(int rank, Link link) {
   if (job_.address(rank) != job_.address(job_.rank)) proven_.insert(local_address(link.fd()));
   links_.emplace(rank, std::move(link));
   connected_.insert(rank);
+  refusals_.erase(rank);
 }
 
 void Mesh::tend(int rank, Events& events) {

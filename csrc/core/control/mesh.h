@@ -11,6 +11,7 @@
 
 #include "core/base/clock.h"
 #include "core/control/endpoint.h"
+#include "core/control/handshake.h"
 #include "core/control/job.h"
 #include "core/control/link.h"
 #include "core/control/resolver.h"
@@ -20,7 +21,7 @@ namespace pdc {
 // TCP connections to other ranks of the job, made and served by one thread. Rank 0 dials every rank
 // until it answers, and is never dialled: see Endpoint. The others listen on their own endpoints,
 // and dial the remaining hubs. Any other two ranks connect only once one has a message for the
-// other, so that a job's connections grow no faster than its ranks.
+// other, so that a job's connections grow no faster than its ranks. Each begins with a Handshake.
 class Mesh {
  public:
   // The first ranks. With several, news still travels when one of them is the rank in trouble.
@@ -45,6 +46,9 @@ class Mesh {
   // hub needs far fewer than a write for every pair of ranks when all of them leave.
   void relay(const Message& message);
   bool has_connected(int peer) const;
+  // Why a handshake has failed that may have been with a rank that is still missing; or nothing.
+  // Any stranger can bring one about, so this is to be shown, and never to end a job.
+  std::string refusal() const;
   // The peers that no hub is left to speak of, and that have turned our calls away for a while.
   std::vector<int> vanished() const;
   // When rank 0's mesh began, in microseconds since 1970. It tells apart the runs of one job.
@@ -70,7 +74,7 @@ class Mesh {
   };
   // A connection whose other end has not yet said who it is.
   struct Stranger {
-    Link link;
+    Handshake handshake;
     int dialled;  // the rank that should answer, or -1 if the other end called us
     Clock::time_point deadline;
     std::string address = {};  // that we called
@@ -89,6 +93,7 @@ class Mesh {
   void dial_at(int rank, const std::string& address, Dialling& dialling);
   void admit(int listener);
   bool is_of_this_job(const Message& hello);
+  void note_refusal(Stranger& stranger, Handshake::State state);
   bool identify(Stranger& stranger);
   void adopt(int rank, Link link);
   void tend(int rank, Events& events);
@@ -110,6 +115,7 @@ class Mesh {
   std::vector<Message> announced_;
   bool has_relayed_ = false;  // and not yet sent
   std::list<Stranger> strangers_;
+  std::map<int, std::string> refusals_;  // by the rank that it may have been
   uint64_t run_;
   bool has_met_other_job_ = false;
   bool stopping_ = false;

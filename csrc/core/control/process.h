@@ -8,6 +8,8 @@
 namespace pdc {
 
 std::shared_ptr<Control> control_for(const Job& job);
+// How that gets the key for a new endpoint. It is in no program, so ops cannot bring it.
+void set_key_source(Key (*load)());
 
 // Whether this is a forked child of a process that has joined a job. It has a copy of all that
 // process's objects, but none of their threads or sockets.
