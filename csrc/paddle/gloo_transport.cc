@@ -1,14 +1,12 @@
 #include "gloo_transport.h"
 
-#include <map>
 #include <mutex>
 #include <stdexcept>
 
 #include "core/base/error.h"
 #include "core/group/open.h"
+#include "gloo_context.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
-#include "paddle/phi/core/distributed/gloo_comm_context.h"
-#include "paddle/phi/core/distributed/store/gloo_store.h"
 
 namespace pdc {
 namespace {
@@ -29,34 +27,6 @@ struct Expose {
   friend ContextMember context_member() { return kMember; }
 };
 template struct Expose<&GlooCommContext::gloo_context_>;
-
-// Gloo's rendezvous stores one value for each member, under the member's number.
-class SetupStore : public phi::distributed::Store {
- public:
-  explicit SetupStore(TransportSetup setup) : setup_(std::move(setup)) {}
-
-  void set(const std::string&, const std::vector<uint8_t>& value) override {
-    setup_.share({value.begin(), value.end()});
-  }
-  void wait(const std::string& key) override {
-    if (values_.count(key) == 0) values_[key] = setup_.fetch(std::stoi(key));
-  }
-  std::vector<uint8_t> get(const std::string& key) override {
-    wait(key);
-    return {values_[key].begin(), values_[key].end()};
-  }
-
- private:
-  const TransportSetup setup_;
-  std::map<std::string, std::string> values_;
-};
-
-std::unique_ptr<GlooCommContext> connect_context(const TransportSetup& setup) {
-  return std::make_unique<GlooCommContext>(
-      setup.member, setup.size,
-      std::make_shared<phi::distributed::GlooStore>(std::make_shared<SetupStore>(setup)),
-      phi::distributed::CreateDeviceForHostname(setup.address));
-}
 
 gloo::Context& inside(GlooCommContext& context) { return *(context.*context_member()); }
 

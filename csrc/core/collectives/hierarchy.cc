@@ -15,12 +15,15 @@ namespace {
 std::unique_ptr<Transport> connect_watched(const std::shared_ptr<Channel>& channel,
                                            const std::vector<int>& ranks, int member,
                                            const TransportFactory& connect, Channel::Topic topic) {
-  const TransportSetup setup{member, static_cast<int>(ranks.size()),
+  const TransportSetup setup{member,
+                             static_cast<int>(ranks.size()),
                              choose_own_address(*channel, ranks),
+                             channel->key(),
                              [=](const std::string& value) {
                                for (int rank : ranks) channel->post(rank, topic, value);
                              },
-                             [=](int from) { return channel->take(ranks[from], topic); }};
+                             [=](int from) { return channel->take(ranks[from], topic); },
+                             [=] { channel->check(); }};
   std::promise<std::unique_ptr<Transport>> promise;
   auto connected = promise.get_future();
   std::thread thread([=, promise = std::move(promise)]() mutable {

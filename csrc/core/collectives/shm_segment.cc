@@ -4,21 +4,20 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
+#include <algorithm>
 #include <cstring>
-#include <random>
 
 #include "core/base/error.h"
-#include "core/base/fd.h"
+#include "core/control/pairing.h"
 
 namespace pdc {
 namespace {
 
-// A datagram that carries a descriptor, and a secret that shows who sent it.
+// A byte that carries a descriptor.
 struct Parcel {
-  uint64_t secret = 0;
-  iovec data{&secret, sizeof secret};
+  char byte = 0;
+  iovec data{&byte, sizeof byte};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
   msghdr message{};
 
@@ -31,10 +30,27 @@ struct Parcel {
   Parcel(const Parcel&) = delete;
 };
 
-Fd open_local_socket() {
-  Fd fd([] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
-  checked(fd.get(), "open a local socket");
-  return fd;
+[[noreturn]] void fail_to_share(Channel& channel, int other, const std::string& symptom) {
+  channel.fail_in_transport(text("cannot share memory with rank ", channel.job_rank(other), " (",
+                                 symptom, "); if it is on another machine, use backend=\"gloo\""));
+}
+
+// Between the first rank and each of the others.
+std::vector<Fd> connect_locally(Channel& channel, const std::vector<int>& ranks) {
+  const int member = std::find(ranks.begin(), ranks.end(), channel.job().rank) - ranks.begin();
+  const auto share = [&](const std::string& value) {
+    for (size_t i = 1; i < ranks.size(); ++i) channel.post(ranks[i], Channel::kShmSocket, value);
+  };
+  const auto fetch = [&](int from) { return channel.take(ranks[from], Channel::kShmSocket); };
+  try {
+    return connect_pairs({member, static_cast<int>(ranks.size()), "", channel.key(), share, fetch,
+                          [&] { channel.check(); }},
+                         1);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    fail_to_share(channel, ranks[0], error.what());
+  }
 }
 
 Fd create_and_send(Channel& channel, const std::vector<int>& ranks, size_t bytes) {
@@ -44,8 +60,6 @@ Fd create_and_send(Channel& channel, const std::vector<int>& ranks, size_t bytes
   checked(fallocate(memory.get(), 0, 0, bytes), "allocate shared memory");
 
   Parcel parcel;
-  std::random_device random;
-  parcel.secret = std::uniform_int_distribution<uint64_t>()(random);
   cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
@@ -53,45 +67,30 @@ Fd create_and_send(Channel& channel, const std::vector<int>& ranks, size_t bytes
   const int fd = memory.get();
   std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
 
+  const std::vector<Fd> sockets = connect_locally(channel, ranks);
   for (size_t i = 1; i < ranks.size(); ++i) {
-    std::string address = channel.take(ranks[i], Channel::kShmSocket);
-    parcel.message.msg_name = address.data();
-    parcel.message.msg_namelen = address.size();
-    channel.post(ranks[i], Channel::kShmSecret, std::to_string(parcel.secret));
-    if (sendmsg(open_local_socket().get(), &parcel.message, 0) < 0) {
-      channel.fail_in_transport(text("cannot share memory with rank ", ranks[i], " (", errno_text(),
-                                     "); if it is on another machine, use backend=\"gloo\""));
+    if (sendmsg(sockets[i].get(), &parcel.message, MSG_NOSIGNAL) < 0) {
+      fail_to_share(channel, ranks[i], errno_text());
     }
   }
   return memory;
 }
 
-Fd receive(Channel& channel, int sender) {
-  const Fd socket = open_local_socket();
-  sockaddr_un address{};
-  address.sun_family = AF_UNIX;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  // With no path, the kernel picks a name in the abstract namespace.
-  checked(bind(socket.get(), generic, sizeof address.sun_family), "bind a local socket");
-  socklen_t length = sizeof address;
-  checked(getsockname(socket.get(), generic, &length), "name a local socket");
-  channel.post(sender, Channel::kShmSocket, {reinterpret_cast<char*>(&address), length});
-  const std::string secret = channel.take(sender, Channel::kShmSecret);
-
-  for (;; channel.check()) {
-    pollfd readable{socket.get(), POLLIN, 0};
-    poll(&readable, 1, kTick.count());
-    Parcel parcel;
-    Fd memory([&] {
-      int fd = -1;
-      if (recvmsg(socket.get(), &parcel.message, MSG_CMSG_CLOEXEC) < 0) return fd;
-      if (const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message)) {
-        std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
-      }
-      return fd;
-    });
-    if (memory && std::to_string(parcel.secret) == secret) return memory;
-  }
+Fd receive(Channel& channel, const std::vector<int>& ranks) {
+  const Fd socket = std::move(connect_locally(channel, ranks)[0]);
+  pollfd readable{socket.get(), POLLIN, 0};
+  while (poll(&readable, 1, kTick.count()) <= 0) channel.check();
+  Parcel parcel;
+  Fd memory([&] {
+    int fd = -1;
+    if (recvmsg(socket.get(), &parcel.message, MSG_CMSG_CLOEXEC) <= 0) return fd;
+    if (const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message)) {
+      std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    }
+    return fd;
+  });
+  if (!memory) fail_to_share(channel, ranks[0], "its descriptor did not arrive");
+  return memory;
 }
 
 }  // namespace
@@ -99,7 +98,7 @@ Fd receive(Channel& channel, int sender) {
 ShmSegment::ShmSegment(Channel& channel, const std::vector<int>& ranks, size_t bytes)
     : bytes_(bytes) {
   const Fd memory = channel.job().rank == ranks[0] ? create_and_send(channel, ranks, bytes)
-                                                   : receive(channel, ranks[0]);
+                                                   : receive(channel, ranks);
   void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   checked(mapped == MAP_FAILED ? -1 : 0, "map shared memory");
   // A forked worker that outlives the job must not keep the memory alive.

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
-#include <vector>
+
+#include "core/control/pairing.h"
 
 namespace pdc {
 
@@ -29,15 +29,8 @@ class Transport {
   virtual void abort() = 0;
 };
 
-// What a transport needs in order to connect.
-struct TransportSetup {
-  int member;
-  int size;
-  std::string address;  // numeric, and the only one to listen on
-  // Every member shares one value, once, and can then fetch any other's.
-  std::function<void(const std::string& value)> share;
-  std::function<std::string(int member)> fetch;
-};
+// What a transport needs in order to connect. It must take no caller that has not proved the key.
+using TransportSetup = Pairing;
 
 using TransportFactory = std::function<std::unique_ptr<Transport>(const TransportSetup&)>;
 

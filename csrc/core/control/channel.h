@@ -28,7 +28,6 @@ class Channel {
     kVerdict,
     kPlan,
     kShmSocket,
-    kShmSecret,
     kTransport,
     kDirect,
     kAddress,
@@ -63,6 +62,7 @@ class Channel {
 
   // The job as this channel sees it.
   const Job& job() const { return branch_ ? *branch_ : control_->job(); }
+  const Key& key() const { return control_->job().key; }
   int job_rank(int rank) const { return members_[rank]; }
   std::vector<std::string> own_addresses() const { return control_->own_addresses(); }
 

@@ -1,6 +1,6 @@
 // Paddle exports the symbols of its Gloo, but does not ship Gloo's headers. These declarations
-// name what we call. We never create these classes or read their fields, so no size is assumed,
-// and a changed signature fails when the shim is linked.
+// name what we call. We never read these classes' fields, and create only subclasses of the pure
+// interfaces, so no size is assumed, and a changed signature fails when the shim is linked.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,26 @@
 namespace gloo {
 namespace transport {
 
-class Device;
+class Pair {
+ public:
+  virtual ~Pair();
+};
+
+class Context {
+ public:
+  std::unique_ptr<Pair>& getPair(int rank);
+};
+
+// All of the real class's virtual functions, in their order.
+class Device {
+ public:
+  virtual ~Device();
+  virtual std::string str() const = 0;
+  virtual const std::string& getPCIBusID() const = 0;
+  virtual int getInterfaceSpeed() const = 0;
+  virtual bool hasGPUDirect() const = 0;
+  virtual std::shared_ptr<Context> createContext(int rank, int size) = 0;
+};
 
 class UnboundBuffer {
  public:
@@ -21,6 +40,26 @@ class UnboundBuffer {
 };
 
 namespace tcp {
+
+// What a device's thread calls when a descriptor is ready.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+  virtual void handleEvents(int events) = 0;
+};
+
+class Device : public transport::Device {
+ public:
+  void registerDescriptor(int fd, int events, Handler* handler);
+  // On any thread but the device's, it waits until that one has ended its present round.
+  void unregisterDescriptor(int fd);
+};
+
+class Pair : public transport::Pair {
+ public:
+  // Takes the pair's descriptor for a connection that has been made.
+  void handleConnected();
+};
 
 // Declared non-virtual, so that calls go by symbol and not by a position in the vtable.
 class UnboundBuffer : public transport::UnboundBuffer {

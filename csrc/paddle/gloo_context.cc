@@ -1,0 +1,152 @@
+// Left to itself, Gloo opens a listener for each peer, and its device's thread takes the first
+// caller for that peer. So we make the connections, and put each in the place of a listener. All of
+// Gloo's set-up runs on the device's thread, which therefore cannot accept anyone meanwhile.
+#include "gloo_context.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <future>
+#include <map>
+
+#include "core/base/error.h"
+#include "core/control/address.h"
+#include "paddle/phi/core/distributed/store/gloo_store.h"
+
+namespace pdc {
+namespace {
+
+namespace transport = gloo::transport;
+
+// The real device, and a way to the pairs that Gloo makes on it.
+class OpenDevice : public transport::Device {
+ public:
+  explicit OpenDevice(const std::string& address)
+      : real_(phi::distributed::CreateDeviceForHostname(address)) {}
+
+  std::string str() const override { return real_->str(); }
+  const std::string& getPCIBusID() const override { return real_->getPCIBusID(); }
+  int getInterfaceSpeed() const override { return real_->getInterfaceSpeed(); }
+  bool hasGPUDirect() const override { return real_->hasGPUDirect(); }
+  std::shared_ptr<transport::Context> createContext(int rank, int size) override {
+    const auto context = real_->createContext(rank, size);
+    context_ = context;
+    return context;
+  }
+
+  transport::tcp::Device& real() { return static_cast<transport::tcp::Device&>(*real_); }
+  transport::tcp::Pair& pair(int member) {
+    return static_cast<transport::tcp::Pair&>(*context_.lock()->getPair(member));
+  }
+
+ private:
+  const std::shared_ptr<transport::Device> real_;
+  std::weak_ptr<transport::Context> context_;
+};
+
+// Runs a function on a device's thread.
+class Errand : public transport::tcp::Handler {
+ public:
+  Errand(transport::tcp::Device& device, std::function<void()> work)
+      : device_(device), work_(std::move(work)) {}
+
+  void run() {
+    auto done = work_.get_future();
+    device_.registerDescriptor(checked(ready_.get(), "create an eventfd"), EPOLLIN, this);
+    done.get();
+  }
+
+ private:
+  void handleEvents(int) override {
+    device_.unregisterDescriptor(ready_.get());
+    std::exchange(work_, {})();  // this object may be gone as soon as the work is done
+  }
+
+  transport::tcp::Device& device_;
+  std::packaged_task<void()> work_;
+  const Fd ready_{[] { return eventfd(1, EFD_CLOEXEC); }};
+};
+
+// This process's listening sockets, by their addresses. Gloo does not tell their descriptors.
+class ListenerSearch {
+ public:
+  int find(const sockaddr_storage& address) {
+    const size_t bytes = address.ss_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    const std::string wanted(reinterpret_cast<const char*>(&address), bytes);
+    // A new descriptor is the lowest that is free, so this ends soon.
+    for (const long limit = sysconf(_SC_OPEN_MAX); found_.count(wanted) == 0; ++next_) {
+      if (next_ >= limit) {
+        throw CommunicationError(
+            "this Paddle's Gloo does not connect as we expect. Use Paddle 2.6.2, or 3.0 to 3.3.");
+      }
+      int listens = 0;
+      socklen_t length = sizeof listens;
+      getsockopt(next_, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length);
+      if (listens) found_[SocketAddress::of(next_).bytes()] = next_;
+    }
+    return found_[wanted];
+  }
+
+ private:
+  std::map<std::string, int> found_;
+  int next_ = 0;
+};
+
+// Stands in for Gloo's rendezvous. Once it has its listeners, a member stores their addresses: one
+// for each other member, of equal sizes, each beginning with a sockaddr_storage.
+class HandOver : public phi::distributed::Store {
+ public:
+  HandOver(OpenDevice& device, std::vector<Fd> sockets)
+      : device_(device), sockets_(std::move(sockets)) {}
+
+  void set(const std::string&, const std::vector<uint8_t>& addresses) override {
+    answer_ = addresses;
+    ListenerSearch listeners;
+    size_t at = 0;
+    for (size_t member = 0; member < sockets_.size(); ++member) {
+      if (!sockets_[member]) continue;
+      sockaddr_storage address;
+      std::memcpy(&address, &answer_.at(at), sizeof address);
+      replace(listeners.find(address), member);
+      // A pair calls only a peer whose address is below its own. Otherwise it waits until it is
+      // connected, which it now is. So the answer is the highest address of the family.
+      std::memset(&answer_[at + sizeof address.ss_family], 0xff,
+                  sizeof address - sizeof address.ss_family);
+      at += addresses.size() / (sockets_.size() - 1);
+    }
+  }
+  void wait(const std::string&) override {}
+  std::vector<uint8_t> get(const std::string&) override { return answer_; }
+
+ private:
+  void replace(int listener, int member) {
+    device_.real().unregisterDescriptor(listener);
+    const Fd socket = std::move(sockets_[member]);
+    checked(dup3(socket.get(), listener, O_CLOEXEC), "hand a connection to Gloo");
+    device_.pair(member).handleConnected();
+  }
+
+  OpenDevice& device_;
+  std::vector<Fd> sockets_;
+  std::vector<uint8_t> answer_;
+};
+
+}  // namespace
+
+std::unique_ptr<phi::distributed::GlooCommContext> connect_context(const TransportSetup& setup) {
+  const auto device = std::make_shared<OpenDevice>(setup.address);
+  const auto store = std::make_shared<phi::distributed::GlooStore>(
+      std::make_shared<HandOver>(*device, connect_pairs(setup, setup.size - 1)));
+  std::unique_ptr<phi::distributed::GlooCommContext> context;
+  Errand(device->real(), [&] {
+    context = std::make_unique<phi::distributed::GlooCommContext>(setup.member, setup.size, store,
+                                                                  device);
+  }).run();
+  return context;
+}
+
+}  // namespace pdc
