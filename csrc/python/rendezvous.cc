@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <future>
 
 #include "core/base/error.h"
 #include "core/control/address.h"
@@ -58,8 +59,34 @@ std::string rendezvous(int rank, std::vector<std::string> endpoints, std::string
   }
 }
 
+// Meets the other ranks. Unlike a job, which a stranger must not be able to end, it gives up soon
+// after a handshake has been refused.
+void compare_keys(int rank, std::vector<std::string> endpoints, std::string job_id,
+                  double timeout) {
+  // So that ranks which start a little later are refused too, and can say why.
+  constexpr std::chrono::seconds kLingering{3};
+  nanobind::gil_scoped_release released;
+  const auto control = control_for({rank, std::move(endpoints), std::move(job_id)});
+  Channel channel(control, {Seconds(timeout)});
+  auto met = std::async(std::launch::async, [&] {
+    const Call call{Call::Kind::kOpen};
+    channel.enter(channel.start(call), call);
+    require_agreement(channel, {"the doctor", {"the doctor"}});
+    channel.finish();
+  });
+  for (auto untroubled = Clock::now(); met.wait_for(kTick) != std::future_status::ready;) {
+    const std::string refusal = control->refusal();
+    if (refusal.empty()) untroubled = Clock::now();
+    if (Clock::now() - untroubled > kLingering) channel.record_failure(refusal);
+  }
+  met.get();
+}
+
 }  // namespace
 
-void define_rendezvous(nanobind::module_& module) { module.def("rendezvous", &rendezvous); }
+void define_rendezvous(nanobind::module_& module) {
+  module.def("rendezvous", &rendezvous);
+  module.def("compare_keys", &compare_keys);
+}
 
 }  // namespace pdc::python

@@ -17,14 +17,18 @@ def on_one_host() -> tuple[list[int], str, bool]:
     return everyone, str(peers.check(30, has_paddle=False)), "paddle" in sys.modules
 
 
-def meet(timeout: float) -> list[int] | str:
-    """All ranks, or what kept them apart."""
+def await_all_ranks() -> None:
+    """So that a short timeout cannot pass while a peer is still starting."""
     cluster = Cluster.describe()
-    # So that a short timeout cannot pass while a peer is still starting.
     Path(f"ready.{cluster.rank}").touch()
     deadline = time.monotonic() + 60
     while len([*Path().glob("ready.*")]) < cluster.size and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def meet(timeout: float) -> list[int] | str:
+    """All ranks, or what kept them apart."""
+    await_all_ranks()
     try:
         with Communicator.from_env(timeout=timeout) as ranks:
             return ranks.all_gather(np.array(ranks.rank)).tolist()
@@ -37,3 +41,8 @@ def meet_over_gloo(timeout: float) -> list[int] | str:
 
     load_ops()
     return meet(timeout)
+
+
+def check_peers() -> str:
+    await_all_ranks()
+    return str(peers.check(120, has_paddle=False))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...ops import CommunicationError, Communicator, settings
+from ...ops._core import compare_keys
 from ...ops.cluster import Cluster, under_launcher
 from ...ops.loader import BuildError
 from .finding import Finding, failure
@@ -23,6 +24,7 @@ def check(timeout: float, has_paddle: bool) -> Finding:
         groups = settings.memory_groups(settings.choose_backend(None), cluster)
         if any(groups) and not has_paddle:
             return failure("peers", "not checked: Gloo is inside Paddle", "Mend Paddle first.")
+        compare_keys(cluster.rank, cluster.endpoints, cluster.job_id, timeout)
         with Communicator.from_env(timeout=timeout) as ranks:
             came = ranks.all_to_all(np.full((ranks.size, _VALUES_A_RANK), ranks.rank, "int32"))
             ranks.barrier()
@@ -30,7 +32,7 @@ def check(timeout: float, has_paddle: bool) -> Finding:
         return failure("peers", error)
     except CommunicationError as error:
         fault = str(error).replace("timeout= or PADDLE_COLLECTIVE_TIMEOUT", "--timeout")
-        return failure("peers", fault, _NETWORK)
+        return failure("peers", fault, "" if " key" in fault else _NETWORK)
     if wrong := [rank for rank, values in enumerate(came) if np.any(values != rank)]:
         fault = f"the data from rank {wrong[0]} arrived changed"
         return failure("peers", fault, "Test both hosts' memory, and the network between them.")
