@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import pwd
+import secrets
 import stat
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -45,7 +47,12 @@ def keys_of_racing_ranks(count=12):
     processes = multiprocessing.get_context("fork")
     line, found = processes.Barrier(count), processes.SimpleQueue()
 
+    def slowly(size, draw=secrets.token_hex):
+        time.sleep(0.1)  # so that all have looked for a key before any has one
+        return draw(size)
+
     def race():
+        secrets.token_hex = slowly
         line.wait()
         try:
             found.put(key.load())
