@@ -178,6 +178,7 @@ TEST(a_link_gives_whole_messages_or_breaks_whatever_its_bytes) {
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, inner) == 0);
     const Fd raw([&] { return ends[0]; }), tap([&] { return inner[1]; });
     Link link(Fd([&] { return ends[1]; })), writer(Fd([&] { return inner[0]; }));
+    if (turn % 2) link.read_ahead();
     const Message sent{Message::Type::kMail, random(), random(), std::string(random() % 64, 'x')};
     for (int i = 0; i < 3; ++i) writer.queue(sent);
     writer.flush();

@@ -43,16 +43,17 @@ std::optional<Message> Link::receive(size_t max_body_bytes) {
   broken_ = header.type < Message::Type::kHandshake || header.type > Message::Type::kDied ||
             header.body_bytes > max_body_bytes;
   if (!fill(sizeof header + header.body_bytes)) return std::nullopt;
-  Message message{header.type, header.channel, header.number, received_.substr(sizeof header),
-                  header.rank};
-  received_.clear();
+  Message message{header.type, header.channel, header.number,
+                  received_.substr(sizeof header, header.body_bytes), header.rank};
+  received_.erase(0, sizeof header + header.body_bytes);
   return message;
 }
 
 bool Link::fill(size_t bytes) {
   while (!broken_ && received_.size() < bytes) {
     char block[16384];
-    const ssize_t got = recv(fd(), block, std::min(sizeof block, bytes - received_.size()), 0);
+    const size_t wanted = reads_ahead_ ? sizeof block : bytes - received_.size();
+    const ssize_t got = recv(fd(), block, std::min(sizeof block, wanted), 0);
     if (got > 0) {
       received_.append(block, got);
     } else if (got == 0 || errno != EINTR) {

@@ -45,8 +45,10 @@ class Link {
   bool broken() const { return broken_; }
   // The errno with which the socket first failed, or 0.
   int error() const { return error_; }
-  // Nothing past the last message has been read from it.
+  // Nothing past the last message has been read from it, unless read_ahead() was called.
   Fd release() { return std::move(socket_); }
+  // Saves system calls. The owner must from now on receive until there is no message left.
+  void read_ahead() { reads_ahead_ = true; }
 
   void queue(const Message& message);
   // Sends what the socket will take now, and keeps the rest.
@@ -61,6 +63,7 @@ class Link {
   std::string unsent_;
   std::string received_;
   bool broken_ = false;
+  bool reads_ahead_ = false;
   int error_ = 0;
 };
 

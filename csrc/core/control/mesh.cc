@@ -378,6 +378,7 @@ void Mesh::adopt(int rank, Link link) {
   // With the hello, so that a peer never has that without a goodbye that we have said.
   for (const Message& message : announced_) link.queue(message);
   link.flush();
+  link.read_ahead();
   watch(link.fd(), kLinkEvents, rank, EPOLL_CTL_MOD);
   if (job_.address(rank) != job_.address(job_.rank)) proven_.insert(local_address(link.fd()));
   links_.emplace(rank, std::move(link));
