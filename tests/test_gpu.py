@@ -10,10 +10,10 @@ from unittest import mock
 
 import paddle
 import pytest
-from harness import PADDLES, ROOT, Job, fleetrun, job_marks, scenarios_of
+from harness import PADDLES, ROOT, Job, fleetrun, job_marks, run, scenarios_of
 from training import ON_PAPER, Training, assert_identical, error
 from workers import devices
-from workers.gpu import CASES
+from workers.gpu import ABORTS, CASES
 
 from paddle_collective.ops import Communicator, gpu
 from paddle_collective.ops.loader import BuildError
@@ -73,6 +73,22 @@ def test_a_shard_takes_no_state_from_paddles_own_files(jobs_on, flavour):
     for whole, stub in jobs_on(flavour)["files_of_paddles_own"]:
         assert "takes state only from load_checkpoint" in whole
         assert "or on a GPU, and has none of them" in stub
+
+
+@pytest.mark.parametrize(
+    ("flavour", "aborts"),
+    [
+        pytest.param("pir", ABORTS[::2], marks=PIR.marks),
+        pytest.param("2.6", ABORTS, marks=OLD.marks),
+    ],
+)
+def test_a_step_in_which_nccl_is_aborted_raises_and_spoils_no_parameter(tmp_path, flavour, aborts):
+    options = {"paddle": flavour, "env": {"TMPDIR": str(tmp_path)}, "aborts": aborts}
+    for rank in run(tmp_path, "gpu.abort_in_a_step", **options):
+        for abort, (errors, before, after, unharmed) in zip(aborts, rank, strict=True):
+            assert all("the network failed for rank 1" in str(each) for each in errors), abort
+            for name, values in after.items():
+                assert ((values == before[name]) | (values == unharmed[name])).all(), abort
 
 
 @pytest.mark.xdist_group("gpu")

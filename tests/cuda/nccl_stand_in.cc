@@ -47,6 +47,7 @@ class Member {
   }
 
   Nccl::Result defer(cudaStream_t on, Work work) {
+    if (nccl_faults.calls_left >= 0 && nccl_faults.calls_left-- == 0) return kSystemError;
     if (nccl_faults.refuses_calls == rank || !std::exchange(is_settled_, false))
       return kInvalidUsage;
     deferred_ = [this, on, work] {

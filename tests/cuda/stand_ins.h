@@ -12,6 +12,8 @@ void* find_in_nccl_stand_in(const char* name);
 struct NcclFaults {
   // The rank, in any communicator, at which each happens.
   std::atomic<int> refuses_calls{-1}, reports_an_error{-1}, never_connects{-1};
+  // So many more calls in this process are taken, and the next is refused.
+  std::atomic<int> calls_left{-1};
   std::atomic<int> open_communicators{0}, version{21903};
 };
 inline NcclFaults nccl_faults;

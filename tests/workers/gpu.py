@@ -1,7 +1,9 @@
 """Jobs under the nccl backend, with the CPU playing the GPU: see tests/cuda/outside/support.cc."""
 
 import contextlib
+import ctypes
 import itertools
+from functools import partial
 from pathlib import Path
 
 import fed
@@ -40,6 +42,16 @@ CASES = {
     "threads": ("step_scheduler", {"rewriter": MultiThread, "threads": 2, "compression": "int8"}),
     "turns": ("adam", {"rewriter": MultiThread, "trans_mode": "all_gather"}),
 }
+# A case, the steps that end well, and how many of the next step's calls NCCL takes on rank 1.
+ABORTS = [
+    ("plain", 5, 0),
+    ("onebit", 5, 1),
+    ("frozen", 5, 0),
+    ("frozen", 7, 0),  # in a refresh
+    ("local", 4, 0),
+    ("sharded", 5, 0),
+    ("sharded sums", 5, 1),  # while the parameters are handed out
+]
 scenarios = Scenarios()
 
 
@@ -61,14 +73,14 @@ def build_simulator():
     return loader.build(loader.Recipe("simulator", ["c++"], arguments, "", "", variant=texts))
 
 
-def _simulate():
+def simulate():
     gpu.build_gpu_ops = build_simulator
     gpu.require_gpu = lambda: None
     gpu.place_of = lambda thread, threads: paddle.CPUPlace()
 
 
 def all_of():
-    _simulate()
+    simulate()
     return scenarios()
 
 
@@ -147,8 +159,34 @@ def files_of_paddles_own():
     return errors
 
 
+def abort_in_a_step(aborts):
+    """For each: what that step and later calls raise, and the parameters before and after it."""
+    simulate()
+    found = []
+    for name, steps, calls in aborts:
+        with _started(name, "nccl") as clean, _started(name, "nccl") as training:
+            before = training.train(range(steps)).parameters()
+            clean.train(range(steps))
+            unharmed = _one_step_alone(clean, steps) if name == "local" else clean.train([steps])
+            if own_rank() == 1:
+                ctypes.CDLL(build_simulator()).pdc_fail_nccl_after(calls)
+            actions = [partial(training.train, [steps])] * 2 + [partial(save, training, "aborted")]
+            errors = [*map(outcome, actions)]
+            found.append((errors, before, training.parameters(), unharmed.parameters()))
+    return found
+
+
+def _one_step_alone(training, step):
+    """LocalSGD's next step, without the meeting that follows it."""
+    alone = Training("mlp", CASES["local"][0]).start()
+    for name in training.plan._decisions.broadcast:
+        alone.set(name, training.get(name))
+    alone.run(training.share(models.batch(step)))
+    return alone
+
+
 def train_for_ever():
-    _simulate()
+    simulate()
     training = Training().transpile(backend="nccl").start().train(range(130))
     print("training", flush=True)
     training.train(itertools.count(), lambda _: models.batch(0))

@@ -166,8 +166,8 @@ void Fabric::lead_compute() {
   order_.hold_back(compute_stream());
 }
 
-void Fabric::transfer(const Call& call, const std::function<void()>& enqueue) {
-  watch_.transfer(call, stream(), [&] {
+uint64_t Fabric::transfer(const Call& call, const std::function<void()>& enqueue) {
+  return watch_.transfer(call, stream(), [&] {
     follow_compute();
     enqueue();
   });

@@ -45,8 +45,12 @@ class Fabric {
   // Puts what our stream is given next after the compute stream's work, or the other way round.
   void follow_compute();
   void lead_compute();
-  // `enqueue` may use the groups, and is ordered as by follow_compute().
-  void transfer(const Call& call, const std::function<void()>& enqueue);
+  // `enqueue` may use the groups, and is ordered as by follow_compute(). Returns a number.
+  uint64_t transfer(const Call& call, const std::function<void()>& enqueue);
+  // Make the host wait for one transfer, or for all. An abort lets a stream go on with values that
+  // never arrived, so nothing that lasts may be written from a transfer's results before this.
+  void await(uint64_t transfer) { watch_.await(transfer); }
+  void await_all() { watch_.drain(); }
   // Makes the host wait for both streams.
   void finish();
   // Waits for our stream, and lets go of NCCL. It never throws.

@@ -10,7 +10,7 @@ Watch::Watch(Channel& parent, std::shared_ptr<Channel> own, int device, Hooks ho
       hooks_(std::move(hooks)),
       thread_([this] { follow_all(); }) {}
 
-void Watch::transfer(const Call& call, cudaStream_t stream, const std::function<void()>& enqueue) {
+uint64_t Watch::transfer(const Call& call, cudaStream_t stream, const std::function<void()>& enqueue) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return has_given_up_ || begun_ - ended_ < kMostPending; });
   parent_.check_usable();
@@ -19,7 +19,7 @@ void Watch::transfer(const Call& call, cudaStream_t stream, const std::function<
   Transfer& transfer = transfers_[begun_ % kMostPending];
   transfer.call = call;
   transfer.is_enqueued = false;
-  begun_ = own_->start(call);
+  const uint64_t number = begun_ = own_->start(call);
   changed_.notify_all();
   lock.unlock();
   try {
@@ -30,6 +30,7 @@ void Watch::transfer(const Call& call, cudaStream_t stream, const std::function<
   }
   lock.lock();
   transfer.is_enqueued = true;
+  return number;
 }
 
 void Watch::fail() {
@@ -46,10 +47,17 @@ void Watch::fail() {
   }
 }
 
+void Watch::await(uint64_t number) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return has_given_up_ || ended_ >= number; });
+  parent_.check_usable();
+}
+
 void Watch::drain() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return has_given_up_ || ended_ == begun_; });
-  parent_.check_usable();
+  const uint64_t last = begun_;
+  lock.unlock();
+  await(last);
 }
 
 void Watch::stop() {
@@ -92,19 +100,23 @@ void Watch::follow(uint64_t number, Transfer& transfer) {
   };
   for (own_->enter(number, transfer.call);; std::this_thread::sleep_for(kTick / 200)) {
     const bool has_ended = is_enqueued() && transfer.end.has_passed();
-    hooks_.poll();  // afterwards, because a failure ends a kernel too
-    if (has_ended) return own_->finish();
+    // Afterwards, because a failure ends a kernel too, here or on a peer.
+    hooks_.poll();
     parent_.check_usable();
     own_->check();
+    if (has_ended) return own_->finish();
   }
 }
 
 void Watch::give_up(const std::string& reason) {
   std::unique_lock lock(mutex_);
-  if (ended_ < begun_) {
-    log(text(reason, " NCCL is aborted, so what the GPU has computed in that step is not valid."));
-  }
+  const bool is_under_way = ended_ < begun_;
   lock.unlock();
+  if (is_under_way) {
+    log(text(reason, " NCCL is aborted."));
+    // An aborted kernel may send on what it never received, so peers must hear of this first.
+    std::this_thread::sleep_for(2 * kTick);
+  }
   hooks_.abort();
   lock.lock();
   has_given_up_ = true;

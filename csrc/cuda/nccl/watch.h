@@ -10,8 +10,8 @@
 
 namespace pdc::gpu {
 
-// A thread that follows a stream's transfers, which the host does not wait for. To the control
-// channel each is a collective, so a dead or silent rank is named as it is on the CPU.
+// A thread that follows a stream's transfers, which the host does not wait for at once. To the
+// control channel each is a collective, so a dead or silent rank is named as it is on the CPU.
 class Watch {
  public:
   struct Hooks {
@@ -25,9 +25,10 @@ class Watch {
 
   Channel& channel() const { return *own_; }
 
-  // `enqueue` gives the stream one transfer. If it throws, the job fails.
-  void transfer(const Call& call, cudaStream_t stream, const std::function<void()>& enqueue);
-  // Returns when the device has finished all transfers, or throws.
+  // `enqueue` gives the stream one transfer. If it throws, the job fails. Returns its number.
+  uint64_t transfer(const Call& call, cudaStream_t stream, const std::function<void()>& enqueue);
+  // These return when the device has finished one transfer, or all. If not, they throw.
+  void await(uint64_t number);
   void drain();
   // Waits as drain() does, and ends the thread.
   void stop();

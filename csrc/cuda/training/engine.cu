@@ -86,6 +86,7 @@ class DeviceEngine : public Engine {
     });
   }
   void wait(int bucket) override {
+    fabric_.await(buckets_.at(bucket).transfer);
     buckets_.at(bucket).end.hold_back(fabric_.compute_stream());
     // The framework reuses memory in its own stream's order, which is now safe.
     buckets_[bucket].held.clear();
@@ -116,6 +117,7 @@ class DeviceEngine : public Engine {
   }
   // The size of the step would have to be waited for, so it is not measured.
   double finish_update(int bucket, const Tensors& operands) override {
+    fabric_.await(buckets_.at(bucket).transfer);
     fabric_.follow_compute();
     updates_.at(bucket).apply(buckets_.at(bucket).held, operands);
     buckets_[bucket].end.record(fabric_.stream());
@@ -137,15 +139,16 @@ class DeviceEngine : public Engine {
       part.snapshots.push_back(state.snapshots[i]);
       if (!state.velocities.empty()) part.velocities.push_back(state.velocities[i]);
     }
-    fabric_.transfer(call, [&] {
-      for (const auto& [dtype, part] : parts) {
-        const Flat deltas(fabric_.stream(), scratch_, part.parameters, dtype);
+    for (const auto& each : parts) {
+      const LocalState& part = each.second;
+      const Flat deltas(fabric_.stream(), scratch_, part.parameters, each.first);
+      fabric_.await(fabric_.transfer(call, [&] {
         measure_deltas(fabric_.stream(), part, deltas.parts());
         is_packed ? compressor_->run(0, deltas.parts())
                   : fabric_.all().all_reduce(deltas.whole(), call.op);
-        apply_deltas(fabric_.stream(), part, deltas.parts(), outer);
-      }
-    });
+      }));
+      apply_deltas(fabric_.stream(), part, deltas.parts(), outer);
+    }
     if (is_packed) compressor_->end_step(false);
     fabric_.lead_compute();
   }
@@ -156,6 +159,7 @@ class DeviceEngine : public Engine {
 
  private:
   struct Bucket {
+    uint64_t transfer = 0;
     Event end;
     Tensors held;  // while our stream may use them
     Array<char> sums;
@@ -171,7 +175,7 @@ class DeviceEngine : public Engine {
     staging_.require_on_device(gradients);
     Bucket& bucket = buckets_.at(call.bucket);
     bucket.held = std::move(gradients);
-    fabric_.transfer(call, [&] { enqueue(bucket.held); });
+    bucket.transfer = fabric_.transfer(call, [&] { enqueue(bucket.held); });
     bucket.end.record(fabric_.stream());
   }
 

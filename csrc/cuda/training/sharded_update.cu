@@ -82,6 +82,7 @@ class DeviceUpdate : public ShardedUpdate {
     Tensor sums = staging_.over(norms_.data(), norms.size());
     sums.dtype = DType::kFloat64;
     if (call) fabric_.transfer(*call, [&] { fabric_.all().all_reduce(sums, Op::kSum); });
+    fabric_.await_all();
     set_scalars(fabric_.stream(), norms_.data(), norms);
     fabric_.lead_compute();
   }
@@ -90,6 +91,7 @@ class DeviceUpdate : public ShardedUpdate {
     const Operands operands = sort_out(given);
     staging_.require_on_device(operands.parameters);
     const std::vector<bool> is_skipped = find_skipped(operands);
+    fabric_.await_all();
     fabric_.follow_compute();
     prepare(operands, is_skipped);
     std::vector<DescentRun> runs;
@@ -106,12 +108,12 @@ class DeviceUpdate : public ShardedUpdate {
       const auto first = operands.parameters.begin() + bucket.first;
       const Buffer all = describe(call, {first, first + bucket.parameters});
       const Range own = range_of(bucket, seat_.replica());
-      fabric_.transfer(call, [&] {
-        const Tensor flat = flat_for(call);
+      const Tensor flat = flat_for(call);
+      fabric_.await(fabric_.transfer(call, [&] {
         pack(fabric_.stream(), all.slice(own), flat.data + own.offset);
         fabric_.all().all_gather(flat);
-        unpack(fabric_.stream(), flat.data, all);
-      });
+      }));
+      unpack(fabric_.stream(), flat.data, all);
     }
     fabric_.lead_compute();
   }

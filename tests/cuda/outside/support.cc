@@ -14,3 +14,5 @@ const pdc::GpuSupport* pdc_gpu_support() {
       }};
   return &support;
 }
+
+extern "C" void pdc_fail_nccl_after(int calls) { nccl_faults.calls_left = calls; }

@@ -65,7 +65,7 @@ std::vector<std::string> errors_of(Body body, double timeout = 60,
 
 }  // namespace
 
-TEST(a_step_takes_no_memory_and_once_begun_does_not_wait_for_the_device) {
+TEST(a_step_takes_no_memory_and_starts_a_transfer_without_waiting_for_the_device) {
   for (const std::string codec : {"", "fp16", "onebit", "topk", "powersgd"}) {
     const auto errors = errors_of([&](Trainee& trainee, int rank) {
       const Memory& memory = trainee.memory;
@@ -86,8 +86,10 @@ TEST(a_step_takes_no_memory_and_once_begun_does_not_wait_for_the_device) {
         trainee.replica.begin_step(weights);
         Gate backward_pass(memory.stream());
         memory.write(gradients[0], bytes);
-        exchange(trainee, gradients);
+        trainee.replica.start(0, gradients);
         backward_pass.open();
+        trainee.replica.wait(0);
+        trainee.replica.end_step();
       }
       CHECK(simulator::allocations == allocations);
       CHECK(are_alike(memory.values_of(gradients[0]), Values(600, 3), 1e-5));
@@ -119,9 +121,9 @@ TEST(a_rank_that_ends_with_transfers_under_way_finishes_them) {
     const Tensors gradients = ones(trainee);
     settle_in(trainee, gradients);
     trainee.replica.begin_step({});
-    if (rank == 0) usleep(300000);
+    if (rank == 1) return trainee.replica.start(0, gradients);
+    usleep(300000);
     exchange(trainee, gradients);
-    if (rank == 1) return;
     usleep(300000);
     CHECK(trainee.memory.values_of(gradients[0]) == Values(600, 1));
     trainee.replica.seat().channel().check_usable();
@@ -184,19 +186,22 @@ TEST(an_error_of_nccl_reaches_every_replica) {
   }
 }
 
-TEST(no_checkpoint_begins_after_a_transfer_that_has_failed_unseen) {
+TEST(a_transfer_that_fails_after_its_start_throws_before_the_update) {
+  bool has_started = false;
   const auto errors = errors_of(
       [&](Trainee& trainee, int) {
         const Tensors gradients = ones(trainee);
         settle_in(trainee, gradients);
+        trainee.replica.begin_step({});
         Gate backward_pass(trainee.memory.stream());
-        average(trainee, gradients);
+        trainee.replica.start(0, gradients);
+        has_started = true;
         nccl_faults.reports_an_error = 0;
         backward_pass.open();
-        trainee.replica.gather_from_ranks(Call::Kind::kSaveCheckpoint, "part");
+        trainee.replica.wait(0);
       },
       60, {{0}, 1});
-  CHECK(contains(errors[0], "a system error"));
+  CHECK(has_started && contains(errors[0], "a system error"));
 }
 
 TEST(connecting_ends_at_the_timeout) {
