@@ -4,6 +4,8 @@ A codec's `mean` takes an array with a row for each worker. All is in float32, a
 because any other rounding would soon flip a code.
 """
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 from oracle import BETA_2, CLIP, DECAY, EPSILON, MOMENTUM, RATE
@@ -123,10 +125,11 @@ class Workers:
 class Parameter:
     """With the optimizer's state. `optimizer` is "sgd", "momentum", "adam" or "adamw"."""
 
-    def __init__(self, values, optimizer, decay):
+    def __init__(self, values, optimizer, decay, replicas):
         self.values, self._optimizer, self._decay = values, optimizer, decay
         self._first = self._second = np.zeros_like(values)
-        self._own_velocities, self._steps = None, 0
+        self._own_velocities, self._schedule = None, None
+        self._steps, self._replicas = 0, replicas
 
     def _decayed(self, gradient):
         return gradient if self._optimizer == "adamw" else gradient + self._decay * self.values
@@ -158,13 +161,41 @@ class Parameter:
             self._descend(self._first)
 
     def update_as_frozen_adam(self, gradients, codec, weights):
+        if self._schedule is None:
+            self._schedule = refresh_schedule(self._steps)
         self._steps += 1
-        mask = self._second > 0
+        gradients = self._decayed(gradients)
+        at_limit = np.abs(self._first) >= 2 * self._divisor()
+        is_stale = at_limit.ravel()[::256].mean() > 0.5
+        if span := 10 if is_stale else self._schedule.get(self._steps):
+            mean = _weighted(weights, gradients)
+            self._refresh(mean, span, is_stale)
+            gradients = np.stack([mean] * len(gradients))
+        divisor = self._divisor()
+        bound = np.float32(16 * np.sqrt(self._replicas)) * divisor
+        own = MOMENTUM * self._first + (1 - MOMENTUM) * np.clip(gradients, -bound, bound)
+        step = np.clip(codec.mean(own / divisor, weights), -2, 2)
+        self._first = step * divisor
+        self._descend(step / (1 - MOMENTUM**self._steps))
+
+    def _divisor(self):
         floor = 0.1 * float(np.sqrt(np.mean(self._spread**2)))
-        divisor = np.maximum(self._spread, floor) + EPSILON
-        own = MOMENTUM * self._first + (1 - MOMENTUM) * self._decayed(gradients)
-        self._first = mask * divisor * codec.mean(mask * own / divisor, weights)
-        self._descend(self._first / ((1 - MOMENTUM**self._steps) * divisor))
+        return np.maximum(self._spread, floor) + EPSILON
+
+    def _refresh(self, mean, span, is_stale):
+        weight = min(1, (1 - BETA_2**span) / (1 - BETA_2**self._steps))
+        own, second = min(weight, 0.25), self._spread**2
+        ratio = min(1, float(np.sum(mean**2) / np.sum(second)))
+        sample = mean if is_stale else np.minimum(np.abs(mean), 10 * self._divisor())
+        self._spread = np.sqrt((1 - weight + (weight - own) * ratio) * second + own * sample**2)
+
+
+def refresh_schedule(freeze_step, last_step=1000):
+    """The steps in which OneBitAdam refreshes every tensor, each with its gap to the one before."""
+    steps = [freeze_step]
+    while steps[-1] < last_step:
+        steps.append(steps[-1] + min(steps[-1], 83))
+    return {later: later - earlier for earlier, later in itertools.pairwise(steps)}
 
 
 def _clipped(gradients, axes):
@@ -177,7 +208,8 @@ def _clipped(gradients, axes):
 def share_gradients(start, steps, groups, case):
     """Each step lists for each parameter the replicas' gradients. Returns the last parameters."""
     workers, codecs = Workers(groups), [codec(case.codec, case.setting) for _ in start]
-    parameters = [Parameter(each, case.optimizer, DECAY * case.decays) for each in start]
+    replicas = sum(map(len, groups))
+    parameters = [Parameter(each, case.optimizer, DECAY * case.decays, replicas) for each in start]
     own_update = None
     if case.rewriter == "OneBitAdam":
         own_update = Parameter.update_as_frozen_adam
@@ -216,3 +248,11 @@ def local_sgd(start, steps, groups, case, k_steps, outer_lr, outer_momentum):
             own = snapshot = snapshot - outer_lr * (delta + outer_momentum * velocity)
         ends.append(snapshot)
     return ends
+
+
+def assert_near(start, found, wanted):
+    """Each argument lists the parameters."""
+    for first, values, expected in zip(start, found, wanted, strict=True):
+        # Rounding may flip a code that is all but tied.
+        tolerance = 2e-5 * np.abs(expected - first).max() + 1e-7
+        assert np.sum(~(np.abs(values - expected) <= tolerance)) <= values.size // 300

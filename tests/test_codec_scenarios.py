@@ -85,19 +85,6 @@ def test_gradients_of_every_float_type_are_compressed(job):
         assert 0 < gap < 0.02 * np.abs(exact.astype(float)).max()
 
 
-@on(PIR)
-def test_one_bit_adam_says_how_many_values_will_not_learn(job):
-    # Every seventh value of the model that is fed its gradients.
-    assert "OneBitAdam has frozen the second moments. 575 values have had no gradient" in job.log(0)
-    assert "OneBitAdam has frozen" not in job.log(1)
-
-
-@on(PIR)
-def test_one_bit_adam_warns_once_when_its_steps_grow(job):
-    assert job.log(0).count("in step 7, OneBitAdam moves a parameter by 100 times") == 1
-    assert "in step 8, OneBitAdam moves" not in job.log(0)
-
-
 @on(PIR, OLD)
 def test_our_update_follows_the_scheduler_and_each_parameters_rate(job):
     for plain, slow in job.of["each_parameter_follows_its_own_rate"]:

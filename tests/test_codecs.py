@@ -76,7 +76,4 @@ def test_replicas_are_identical_and_match_numpy(results, job, case):
         wanted = codec_oracle.local_sgd(*given, workers_of(job[1], case), case, **OUTER)
     else:
         wanted = codec_oracle.share_gradients(*given, workers_of(job[1], case), case)
-    for first, found, expected in zip(start, ends[0], wanted, strict=True):
-        # Rounding may flip a code that is all but tied.
-        tolerance = 2e-5 * np.abs(expected - first).max() + 1e-7
-        assert np.sum(~(np.abs(found - expected) <= tolerance)) <= found.size // 300
+    codec_oracle.assert_near(start, ends[0], wanted)

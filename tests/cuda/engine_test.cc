@@ -218,7 +218,9 @@ TEST(updates_that_take_the_momentum_before_the_codec_match) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
       const Shapes shapes{{37, 21, kind == Kind::kCodecMomentum ? 0.9f : 0},
                           {13, 30, kind == Kind::kCodecMomentum ? 0.9f : 0}};
-      compare_engines(kPair, kOnOneGpu, with_buckets(1), 0, [&](Trainee& trainee) {
+      // A refresh adds up a tensor's values, each engine in an order of its own.
+      const double tolerance = kind == Kind::kFrozenAdam && dtype == DType::kFloat64 ? 1e-12 : 0;
+      compare_engines(kPair, kOnOneGpu, with_buckets(1), tolerance, [&](Trainee& trainee) {
         const Memory &memory = trainee.memory, host(Tensor::kHost);
         const pdc::UpdateRule rule{kind, 0.9f, 0.99f, 1e-6f, 0.01f, 0};
         Packing packing(trainee, kPair, kCodecs[kind == Kind::kCodecMomentum ? 4 : 3], {shapes}, 1,

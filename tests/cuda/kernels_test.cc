@@ -172,19 +172,17 @@ TEST(sums_take_every_value_once) {
   const Memory gpu(0);
   std::mt19937 random(5);
   std::vector<Tensor> tensors;
-  Values sums, squares, zeros;
+  Values sums, squares;
   for (const size_t count : {0, 1, 257, 8192, 8193, 33 * 8192 + 5}) {
     const Values values = coarse(count, random);
     tensors.push_back(gpu.make(kFloatTypes[tensors.size() % 4], values, count % 2));
     sums.push_back(std::accumulate(values.begin(), values.end(), 0.0));
     squares.push_back(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
-    zeros.push_back(std::count(values.begin(), values.end(), 0));
   }
   pdc::gpu::Scratch scratch;
   const Tensor found = gpu.make(DType::kFloat64, Values(tensors.size(), NAN));
   using pdc::gpu::Term;
-  for (const auto& [term, expected] :
-       {std::pair{Term::kValue, sums}, {Term::kSquare, squares}, {Term::kOneIfZero, zeros}}) {
+  for (const auto& [term, expected] : {std::pair{Term::kValue, sums}, {Term::kSquare, squares}}) {
     pdc::gpu::add_up(gpu.stream(), term, tensors, scratch, found.values<double>());
     CHECK(gpu.values_of(found) == expected);
   }

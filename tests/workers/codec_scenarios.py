@@ -134,14 +134,6 @@ def odd_models():
 
 
 @scenario(IS_PIR)
-def gradients_outgrow_the_frozen_moment():
-    training = Training(fed.model([(300,)]), "adam").transpile(rewriter=OneBitAdam, freeze_step=2)
-    training.start()
-    for size in (1, 1, 1, 1, 1, 1, 1000, 1000):
-        training.run(fed.feed_for([np.full(300, size)]))
-
-
-@scenario(IS_PIR)
 def all_four_dtypes():
     """One step's gradients through int8, and without a codec."""
     found = []

@@ -12,11 +12,10 @@ _WAY_OUT = 'Use GradAllReduce(compression="int8"), which takes any optimizer.'
 
 
 class OneBitAdam(GradAllReduce):
-    """Train with the program's Adam or AdamW, then freeze its second moment and send only signs.
+    """Train with the program's Adam or AdamW, then send signs, and refresh its variance rarely.
 
     Args:
-        freeze_step: The last step that is not compressed. A sixth of the run is a good start,
-            but not before the learning rate has warmed up.
+        freeze_step: The last step that is not compressed. A sixth of the run is a good start.
         backend, timeout: As for `GradAllReduce`.
     """
 

@@ -56,9 +56,9 @@ class Engine {
   virtual void wait_packed(int bucket) = 0;
   virtual void end_packed_step(bool is_spoiled) = 0;
   // As OwnUpdate's prepare() and apply(), with the codec between them.
-  virtual size_t start_update(const Call& call, Tensors gradients, const Tensors& operands,
-                              Waiting waiting) = 0;
-  virtual double finish_update(int bucket, const Tensors& operands) = 0;
+  virtual void start_update(const Call& call, Tensors gradients, const Tensors& operands,
+                            Waiting waiting) = 0;
+  virtual void finish_update(int bucket, const Tensors& operands) = 0;
 
   // As in meeting.h.
   virtual void take_snapshots(const LocalState& state) = 0;

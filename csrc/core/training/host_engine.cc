@@ -46,7 +46,7 @@ class HostEngine : public Engine {
   void compress(const Compressor::Options& options, Tensor steps, Tensor state,
                 const std::vector<std::vector<UpdateRule>>& rules) override {
     compressor_.emplace(seat_, options, std::move(steps), std::move(state));
-    updates_ = std::vector<OwnUpdate>(rules.begin(), rules.end());
+    for (const auto& each : rules) updates_.emplace_back(each, seat_.replicas());
   }
   bool is_warm() override { return compressor_->is_warm(); }
   void start_packed(const Call& call, Tensors gradients, Waiting waiting) override {
@@ -58,17 +58,20 @@ class HostEngine : public Engine {
     compressor_->end_step();
   }
 
-  size_t start_update(const Call& call, Tensors gradients, const Tensors& operands,
-                      Waiting waiting) override {
-    const bool is_first = compressor_->steps() == compressor_->warmup_steps();
-    const size_t masked = updates_.at(call.bucket).prepare(gradients, operands, is_first);
+  void start_update(const Call& call, Tensors gradients, const Tensors& operands,
+                    Waiting waiting) override {
+    const UpdateCount count{compressor_->steps(), compressor_->warmup_steps()};
+    updates_.at(call.bucket).prepare(gradients, operands, count, [&](const Tensors& some) {
+      Call exact = call;
+      exact.dtype = some.front().dtype;
+      seat_.run(exact, buffer_over(some));
+    });
     buckets_.at(call.bucket).gradients = gradients;
     start_packed(call, std::move(gradients), waiting);
-    return masked;
   }
-  double finish_update(int bucket, const Tensors& operands) override {
+  void finish_update(int bucket, const Tensors& operands) override {
     wait_packed(bucket);
-    return updates_.at(bucket).apply(std::exchange(buckets_.at(bucket).gradients, {}), operands);
+    updates_.at(bucket).apply(std::exchange(buckets_.at(bucket).gradients, {}), operands);
   }
 
   void take_snapshots(const LocalState& state) override { pdc::take_snapshots(state); }

@@ -1,11 +1,9 @@
 #include "core/training/own_update.h"
 
-#include <cmath>
 #include <numeric>
 
-#include "core/kernels/block_formats.h"
-#include "core/kernels/frozen_adam.h"
 #include "core/kernels/subnormals.h"
+#include "core/training/refresh.h"
 
 namespace pdc {
 namespace {
@@ -15,8 +13,13 @@ using Kind = UpdateRule::Kind;
 template <typename T>
 class ParameterUpdate {
  public:
-  ParameterUpdate(const UpdateRule& rule, const Tensor& gradient, const Tensor* operands)
-      : rule_(rule), operands_(operands), count_(gradient.count()), sent_(gradient.values<T>()) {
+  ParameterUpdate(const UpdateRule& rule, const Tensor& gradient, const Tensor* operands,
+                  int replicas)
+      : rule_(rule),
+        operands_(operands),
+        replicas_(replicas),
+        count_(gradient.count()),
+        sent_(gradient.values<T>()) {
     rule.require_fit(gradient, operands);
   }
 
@@ -48,7 +51,24 @@ class ParameterUpdate {
     return std::accumulate(lanes, lanes + 8, sum) / count_;
   }
 
-  size_t masked() const { return std::count(operand(2), operand(2) + count_, 0); }
+  bool is_stale(double mean_second) const {
+    const FrozenAdam<T> adam = frozen(mean_second);
+    const StaleSample sample(count_);
+    size_t at_limit = 0;
+    for (size_t i = 0; i < count_; i += sample.stride) {
+      at_limit += adam.was_at_limit(operand(1)[i], operand(2)[i]);
+    }
+    return sample.is_stale(at_limit);
+  }
+
+  void refresh(const Refresh& how, double mean_second) const {
+    T *second = operand(2), *mean = sent_;
+    double squares = 0;
+    for_each([&](size_t i) { squares += static_cast<double>(mean[i]) * mean[i]; });
+    for_each([=, adam = frozen(mean_second), mean_square = squares / count_](size_t i) {
+      second[i] = adam.refreshed(second[i], mean[i], how, mean_square);
+    });
+  }
 
   void make_adam_step(double mean_second) const {
     const T *first = operand(1), *second = operand(2);
@@ -56,15 +76,6 @@ class ParameterUpdate {
     for_each([=, adam = frozen(mean_second)](size_t i) {
       sent[i] = adam.step_to_send(sent[i], first[i], second[i]);
     });
-  }
-
-  // The root mean square. All values of a block have one magnitude, so one of each is enough.
-  double size_of_step() const {
-    double squares = 0;
-    for (size_t i = 0; i < count_; i += kBlockValues) {
-      squares += std::min(kBlockValues, count_ - i) * std::pow(sent_[i], 2.0);
-    }
-    return std::sqrt(squares / count_);
   }
 
   void take_adam_step(double rate, double mean_second) const {
@@ -86,52 +97,67 @@ class ParameterUpdate {
   }
 
   FrozenAdam<T> frozen(double mean_second) const {
-    return {rule_.momentum, rule_.beta2, rule_.epsilon, scalar_in(operands_[4]), mean_second};
+    return {rule_.momentum,          rule_.beta2, rule_.epsilon,
+            scalar_in(operands_[4]), mean_second, replicas_};
   }
 
   const UpdateRule& rule_;
   const Tensor* const operands_;
+  const int replicas_;
   const size_t count_;
   T* const sent_;
 };
 
-// Calls visit(number, update) for each parameter.
+}  // namespace
+
 template <typename Visit>
-void for_each_update(const std::vector<UpdateRule>& rules, const std::vector<Tensor>& gradients,
-                     const Tensor* operands, Visit visit) {
+void OwnUpdate::for_each(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
+                         Visit visit) const {
   [[maybe_unused]] const NoSubnormals mode;
-  for (size_t i = 0; i < rules.size(); operands += rules[i++].operands()) {
+  const Tensor* own = operands.data();
+  for (size_t i = 0; i < rules_.size(); own += rules_[i++].operands()) {
     if (gradients[i].bytes == 0) continue;
     gradients[i].dtype == DType::kFloat64
-        ? visit(i, ParameterUpdate<double>(rules[i], gradients[i], operands))
-        : visit(i, ParameterUpdate<float>(rules[i], gradients[i], operands));
+        ? visit(i, ParameterUpdate<double>(rules_[i], gradients[i], own, replicas_))
+        : visit(i, ParameterUpdate<float>(rules_[i], gradients[i], own, replicas_));
   }
 }
 
-}  // namespace
-
-size_t OwnUpdate::prepare(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
-                          bool is_first) {
-  size_t masked = 0;
-  for_each_update(rules_, gradients, operands.data(), [&](size_t i, const auto& update) {
-    if (rules_[i].kind != Kind::kFrozenAdam) return update.add_velocity(is_first);
-    if (is_first) masked += update.masked();
-    update.make_adam_step(mean_seconds_[i] = update.mean_second());
+void OwnUpdate::refresh(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
+                        UpdateCount count, const Average& average) {
+  std::vector<char> is_stale(rules_.size());
+  for_each(gradients, operands, [&](size_t i, const auto& update) {
+    is_stale[i] = update.is_stale(mean_seconds_[i] = update.mean_second());
   });
-  return masked;
+  const std::vector<Refresh> refreshes = refreshes_due(rules_, is_stale, count);
+  if (refreshes.empty()) return;
+  average(tensors_to_refresh(refreshes, gradients));
+  std::vector<const Refresh*> by_tensor(rules_.size());
+  for (const Refresh& each : refreshes) by_tensor[each.tensor] = &each;
+  for_each(gradients, operands, [&](size_t i, const auto& update) {
+    if (!by_tensor[i]) return;
+    update.refresh(*by_tensor[i], mean_seconds_[i]);
+    mean_seconds_[i] = update.mean_second();
+  });
 }
 
-double OwnUpdate::apply(const std::vector<Tensor>& means,
-                        const std::vector<Tensor>& operands) const {
-  double largest = 0;
-  const size_t first_rate = rules_.size() * rules_.front().operands();
-  for_each_update(rules_, means, operands.data(), [&](size_t i, const auto& update) {
-    const double rate = scalar_in(operands.at(first_rate + rules_[i].rate));
-    if (rules_[i].kind != Kind::kFrozenAdam) return update.descend(rate);
-    largest = std::max(largest, update.size_of_step());
-    update.take_adam_step(rate, mean_seconds_[i]);
+void OwnUpdate::prepare(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
+                        UpdateCount count, const Average& average) {
+  const bool is_adam = rules_.front().kind == Kind::kFrozenAdam;
+  if (is_adam) refresh(gradients, operands, count, average);
+  for_each(gradients, operands, [&](size_t i, const auto& update) {
+    is_adam ? update.make_adam_step(mean_seconds_[i])
+            : update.add_velocity(count.steps == count.warmup_steps);
   });
-  return largest;
+}
+
+void OwnUpdate::apply(const std::vector<Tensor>& means, const std::vector<Tensor>& operands) const {
+  const size_t first_rate = rules_.size() * rules_.front().operands();
+  for_each(means, operands, [&](size_t i, const auto& update) {
+    const double rate = scalar_in(operands.at(first_rate + rules_[i].rate));
+    rules_[i].kind == Kind::kFrozenAdam ? update.take_adam_step(rate, mean_seconds_[i])
+                                        : update.descend(rate);
+  });
 }
 
 }  // namespace pdc

@@ -2,6 +2,7 @@
 // the warm-up these stand in for the program's own optimizer ops, on the same variables.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/training/tensor.h"
@@ -16,8 +17,8 @@ struct UpdateRule {
     // The codec keeps a velocity for each worker, which starts as the optimizer's.
     // parameter -= rate * mean(gradient)
     kCodecMomentum,
-    // 1-bit Adam (Tang et al., 2021), but what is compressed is the step, and its divisor has a
-    // floor: without these it can diverge. docs/compression.md has the formula.
+    // 1-bit Adam (Tang et al., 2021), but what is compressed is the step, which is bounded, and
+    // the second moment is refreshed at times. docs/compression.md has the formulas.
     kFrozenAdam,
   };
 
@@ -35,21 +36,36 @@ struct UpdateRule {
   }
 };
 
+// The updates that have counted so far, and how many of the first are the optimizer's own.
+struct UpdateCount {
+  int64_t steps, warmup_steps;
+};
+
 // For one bucket. `operands` has for each parameter: itself, its first moment, and with Adam the
 // second moment and the two powers of beta. After those, apply() needs the learning rates.
 class OwnUpdate {
  public:
-  explicit OwnUpdate(std::vector<UpdateRule> rules)
-      : rules_(std::move(rules)), mean_seconds_(rules_.size()) {}
+  // Replaces the tensors by their exact mean over replicas.
+  using Average = std::function<void(const std::vector<Tensor>&)>;
 
-  // Turns this replica's gradients into what is to be sent. Returns how many values it has masked.
-  size_t prepare(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
-                 bool is_first);
-  // Returns how many times its frozen divisor the largest of the tensors' steps was, or 0.
-  double apply(const std::vector<Tensor>& means, const std::vector<Tensor>& operands) const;
+  OwnUpdate(std::vector<UpdateRule> rules, int replicas)
+      : rules_(std::move(rules)), replicas_(replicas), mean_seconds_(rules_.size()) {}
+
+  // Turns this replica's gradients into what is to be sent. Only a refresh calls `average`.
+  void prepare(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
+               UpdateCount count, const Average& average);
+  void apply(const std::vector<Tensor>& means, const std::vector<Tensor>& operands) const;
 
  private:
+  // Calls visit(number, update) for each parameter.
+  template <typename Visit>
+  void for_each(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
+                Visit visit) const;
+  void refresh(const std::vector<Tensor>& gradients, const std::vector<Tensor>& operands,
+               UpdateCount count, const Average& average);
+
   const std::vector<UpdateRule> rules_;
+  const int replicas_;
   std::vector<double> mean_seconds_;  // of Adam, from prepare() to apply()
 };
 

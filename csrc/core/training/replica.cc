@@ -6,12 +6,6 @@
 #include "core/base/hash.h"
 
 namespace pdc {
-namespace {
-
-// In learning rates. Adam's own steps are about 1, and with its usual betas never above 8.
-constexpr double kLargestAdamStep = 10;
-
-}  // namespace
 
 Replica::Replica(Seat seat, const Options& options)
     : seat_(std::move(seat)),
@@ -226,18 +220,13 @@ void Replica::share_overflow(const Tensor& has_overflowed) {
 void Replica::start_update(int index, std::vector<Tensor> gradients,
                            const std::vector<Tensor>& operands) {
   if (!runs_own_update() || has_overflowed_) return;
-  masked_ += engine_->start_update(call_in_step(Call::Kind::kAllReduce, index),
-                                   std::move(gradients), operands, waiting_for(index));
+  engine_->start_update(call_in_step(Call::Kind::kAllReduce, index), std::move(gradients), operands,
+                        waiting_for(index));
 }
 
 void Replica::finish_update(int index, const std::vector<Tensor>& operands) {
   if (!runs_own_update() || has_overflowed_) return;
-  const double size = engine_->finish_update(index, operands);
-  if (size > kLargestAdamStep && seat_.replica() == 0 && !std::exchange(warned_of_growth_, true)) {
-    log(text("in step ", step_.load(), ", OneBitAdam moves a parameter by ", std::round(size),
-             " times the learning rate, and training may diverge: its gradients have outgrown the "
-             "frozen second moment. Raise freeze_step to past any warm-up of the learning rate."));
-  }
+  engine_->finish_update(index, operands);
 }
 
 void Replica::shard(const ShardedUpdate::Options& options) {
@@ -271,11 +260,6 @@ void Replica::update_shards(const std::vector<Tensor>& operands) {
 }
 
 void Replica::end_step() {
-  if (const size_t masked = std::exchange(masked_, 0); masked > 0 && seat_.replica() == 0) {
-    log(text("OneBitAdam has frozen the second moments. ", masked,
-             " values have had no gradient so far, and will not learn. If some should, raise "
-             "freeze_step."));
-  }
   is_spoiled_ |= std::exchange(has_overflowed_, false);
   if (warmup_steps_ && update_is_due()) engine_->end_packed_step(std::exchange(is_spoiled_, false));
   close_step();

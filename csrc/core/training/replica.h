@@ -151,12 +151,10 @@ class Replica {
   std::vector<std::vector<UpdateRule>> rules_;
   std::unique_ptr<ShardedUpdate> sharded_;
   std::optional<Join> join_;
-  bool warned_of_growth_ = false;
   // Of this step.
   uint64_t step_began_ = 0;  // for the timeline
   bool has_overflowed_ = false, is_spoiled_ = false;
   std::set<int> under_way_;  // buckets
-  size_t masked_ = 0;
   // Of LocalSGD.
   LocalState local_;  // without the parameters, whose memory may change
   Engine::Extent watched_ = Engine::Extent::kSample;

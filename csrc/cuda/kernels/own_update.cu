@@ -1,4 +1,3 @@
-#include "core/kernels/frozen_adam.h"
 #include "cuda/kernels/lanes.h"
 #include "cuda/kernels/own_update.h"
 
@@ -7,9 +6,41 @@ namespace {
 
 template <typename T>
 __device__ FrozenAdam<T> frozen_adam(const OwnStep& step) {
-  return {step.rule.momentum, step.rule.beta2, step.rule.epsilon, step.second_power.get(),
-          *step.sum_of_seconds / step.count};
+  return {step.rule.momentum,
+          step.rule.beta2,
+          step.rule.epsilon,
+          step.second_power.get(),
+          *step.sum_of_seconds / step.count,
+          step.replicas};
 }
+
+template <typename T>
+struct FindStaleIn : ByItem<kWarp> {
+  __device__ void operator()(const OwnStep& step, size_t) const {
+    const FrozenAdam<T> adam = frozen_adam<T>(step);
+    const StaleSample sample(step.count);
+    uint32_t at_limit = 0;
+    for (size_t i = lane_number() * sample.stride; i < step.count; i += kWarp * sample.stride) {
+      at_limit += adam.was_at_limit(reinterpret_cast<const T*>(step.first)[i],
+                                    reinterpret_cast<const T*>(step.second)[i]);
+    }
+    at_limit = warp_sum(at_limit);
+    if (lane_number() == 0) *step.is_stale = sample.is_stale(at_limit);
+  }
+};
+
+template <typename T>
+struct RefreshSecondsIn : ByLane {
+  __device__ void operator()(const RefreshStep& step, size_t begin) const {
+    const Lane lane(begin, step.count);
+    const Eight<T> mean = lane.load<T>(step.sent);
+    Eight<T> second = lane.load<T>(step.second);
+    const FrozenAdam<T> adam = frozen_adam<T>(step);
+    const double mean_square = *step.sum_of_squares / step.count;
+    each([&](int k) { second[k] = adam.refreshed(second[k], mean[k], step.refresh, mean_square); });
+    lane.store(step.second, second);
+  }
+};
 
 template <typename T>
 struct PrepareStepIn : ByLane {
@@ -60,11 +91,23 @@ struct TakeStepIn : ByLane {
 
 // The plan has refused half floats, so they need no kernels of their own.
 template <typename T>
+using FindStale = FindStaleIn<Wide<T>>;
+template <typename T>
+using RefreshSeconds = RefreshSecondsIn<Wide<T>>;
+template <typename T>
 using PrepareStep = PrepareStepIn<Wide<T>>;
 template <typename T>
 using TakeStep = TakeStepIn<Wide<T>>;
 
 }  // namespace
+
+void find_stale(cudaStream_t stream, const std::vector<OwnStep>& all) {
+  launch_by_dtype<FindStale>(stream, all);
+}
+
+void refresh_seconds(cudaStream_t stream, const std::vector<RefreshStep>& all) {
+  launch_by_dtype<RefreshSeconds>(stream, all);
+}
 
 void prepare_own_steps(cudaStream_t stream, const std::vector<OwnStep>& all, const int64_t* steps,
                        int64_t warmup_steps) {

@@ -25,9 +25,7 @@ struct AddUpSpans : ByLane {
       const Eight<T> values = lane.load<T>(of.values);
       each([&](int k) {
         const double value = wide(values[k]);
-        sum += term == Term::kValue    ? value
-               : term == Term::kSquare ? value * value
-                                       : lane.has(k) && value == 0;
+        sum += term == Term::kSquare ? value * value : value;
       });
     }
     sum = warp_sum(sum);

@@ -6,7 +6,7 @@
 
 namespace pdc::gpu {
 
-enum class Term { kValue, kSquare, kOneIfZero };
+enum class Term { kValue, kSquare };
 // Leaves one sum for each tensor. The order of adding is fixed, so a run repeats bit for bit.
 void add_up(cudaStream_t stream, Term term, const std::vector<Tensor>& tensors, Scratch& scratch,
             double* sums);

@@ -10,7 +10,8 @@ Watch::Watch(Channel& parent, std::shared_ptr<Channel> own, int device, Hooks ho
       hooks_(std::move(hooks)),
       thread_([this] { follow_all(); }) {}
 
-uint64_t Watch::transfer(const Call& call, cudaStream_t stream, const std::function<void()>& enqueue) {
+uint64_t Watch::transfer(const Call& call, cudaStream_t stream,
+                         const std::function<void()>& enqueue) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return has_given_up_ || begun_ - ended_ < kMostPending; });
   parent_.check_usable();

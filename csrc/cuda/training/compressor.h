@@ -1,13 +1,15 @@
 #pragma once
 
 #include "core/training/compressor.h"
+#include "core/training/own_update.h"
 #include "cuda/codecs/codec.h"
 #include "cuda/training/staging.h"
 
 namespace pdc::gpu {
 
 // As core's. Whether a step was spoiled is known only on the device, so that is where steps are
-// counted. The host needs the count only in the warm-up, when it knows all that can spoil one.
+// counted. The host needs the count in the warm-up and for OneBitAdam's refreshes. There it knows
+// of every spoiled step that does not leave NaN in the weights.
 class Compressor {
  public:
   Compressor(Fabric& fabric, Staging& staging, const pdc::Compressor::Options& options,
@@ -16,7 +18,7 @@ class Compressor {
   const int64_t* steps() const { return steps_.values<int64_t>(); }
   int64_t warmup_steps() const { return warmup_steps_; }
   bool is_warm() { return counted() >= warmup_steps_; }
-  bool has_just_warmed() { return counted() == warmup_steps_; }
+  UpdateCount count() { return {counted(), warmup_steps_}; }
   void forget_count() { counted_.reset(); }
 
   // Within a transfer. Replaces the tensors by what the codec makes of their mean over replicas.

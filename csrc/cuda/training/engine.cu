@@ -47,8 +47,12 @@ class DeviceEngine : public Engine {
   void forget_counts() override {
     count_.reset();
     if (compressor_) compressor_->forget_count();
+    for (OwnUpdate& update : updates_) update.forget_verdicts();
   }
-  void connect() override { fabric_.connect(); }
+  void connect() override {
+    fabric_.connect();
+    for (OwnUpdate& update : updates_) update.fetch_verdicts();
+  }
   void finish() override { fabric_.finish(); }
   void close() override { fabric_.close(); }
 
@@ -77,13 +81,8 @@ class DeviceEngine : public Engine {
   }
 
   void start(Call call, Tensors gradients, Waiting) override {
-    begin_bucket(call, std::move(gradients), [&](const Tensors& held) {
-      if (held.size() == 1) return fabric_.all().all_reduce(held[0], call.op);
-      const Flat flat(fabric_.stream(), scratch_, held);
-      copy(fabric_.stream(), held, flat.parts());
-      fabric_.all().all_reduce(flat.whole(), call.op);
-      copy(fabric_.stream(), flat.parts(), held);
-    });
+    begin_bucket(call, std::move(gradients),
+                 [&](const Tensors& held) { all_reduce(held, call.op); });
   }
   void wait(int bucket) override {
     fabric_.await(buckets_.at(bucket).transfer);
@@ -105,24 +104,23 @@ class DeviceEngine : public Engine {
   void wait_packed(int bucket) override { wait(bucket); }
   void end_packed_step(bool is_spoiled) override { compressor_->end_step(is_spoiled); }
 
-  size_t start_update(const Call& call, Tensors gradients, const Tensors& operands,
-                      Waiting) override {
+  void start_update(const Call& call, Tensors gradients, const Tensors& operands,
+                    Waiting) override {
     OwnUpdate& update = updates_.at(call.bucket);
-    const size_t masked = compressor_->has_just_warmed() ? update.count_masked(operands) : 0;
+    update.refresh(gradients, operands, compressor_->count(), [&](const Tensors& some) {
+      fabric_.await(fabric_.transfer(call, [&] { all_reduce(some, call.op); }));
+    });
     begin_bucket(packed(call), std::move(gradients), [&](const Tensors& held) {
       update.prepare(held, operands, *compressor_);
       compressor_->run(call.bucket, held);
     });
-    return masked;
   }
-  // The size of the step would have to be waited for, so it is not measured.
-  double finish_update(int bucket, const Tensors& operands) override {
+  void finish_update(int bucket, const Tensors& operands) override {
     fabric_.await(buckets_.at(bucket).transfer);
     fabric_.follow_compute();
     updates_.at(bucket).apply(buckets_.at(bucket).held, operands);
     buckets_[bucket].end.record(fabric_.stream());
     wait(bucket);
-    return 0;
   }
 
   void take_snapshots(const LocalState& state) override {
@@ -168,6 +166,15 @@ class DeviceEngine : public Engine {
   static Call packed(Call call) {
     call.kind = Call::Kind::kCompressedAllReduce;
     return call;
+  }
+
+  // Within a transfer.
+  void all_reduce(const Tensors& tensors, Op op) {
+    if (tensors.size() == 1) return fabric_.all().all_reduce(tensors[0], op);
+    const Flat flat(fabric_.stream(), scratch_, tensors);
+    copy(fabric_.stream(), tensors, flat.parts());
+    fabric_.all().all_reduce(flat.whole(), op);
+    copy(fabric_.stream(), flat.parts(), tensors);
   }
 
   template <typename Enqueue>
