@@ -9,6 +9,7 @@ from .decisions import Decisions
 from .gating import repeated_ops, update_ops
 from .gradients import row_producers, row_to_add, unsafe_lookups
 from .ir.graph import Op, Var
+from .loss_scale import scale_to_follow
 from .lowering import Lowering, Schedule
 from .rollback import roll_back_until_due
 from .shard_reader import ShardedUpdate
@@ -37,6 +38,8 @@ class Editor:
             lowering.begin_sharded_step(watched, state)
         else:
             self._at(0).begin_step(watched)
+        if scale := scale_to_follow(self._training, self._decisions):
+            self._lowering.follow_loss_scale(scale)
         self._after_begin.update(watched)
         for op in self._ops:
             if not self._after_begin.isdisjoint(op.inputs):

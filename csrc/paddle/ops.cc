@@ -57,6 +57,16 @@ void begin_step(Tensor& handle, Tensors& watched) {
   });
 }
 
+void follow_loss_scale(Tensor& handle, const Tensors& scale_and_unit,
+                       const std::vector<int>& dtypes) {
+  with_replica(handle, [&](auto& replica) {
+    const std::vector<pdc::Tensor> both = tensors_for(replica, scale_and_unit);
+    std::vector<pdc::DType> types;
+    for (const int each : dtypes) types.push_back(static_cast<pdc::DType>(each));
+    replica.follow_loss_scale(both.at(0), both.at(1), types);
+  });
+}
+
 // Only the wait declares that it writes the gradients. Nothing reads them in between.
 void all_reduce_start(Tensor& handle, const Tensors& gradients, int bucket, bool keep_memory) {
   with_replica(handle, [&](auto& replica) {
@@ -206,6 +216,7 @@ void pdc_use_gpu_support(const pdc::GpuSupport* support) { pdc::gpu_support = su
 PDC_WRITING_OP(broadcast).Attrs({"root: int"});
 PDC_WRITING_OP(average);
 PDC_WRITING_OP(begin_step);
+PDC_READING_OP(follow_loss_scale).Attrs({"dtypes: std::vector<int>"});
 PDC_READING_OP(all_reduce_start).Attrs({"bucket: int", "keep_memory: bool"});
 PDC_WRITING_OP(all_reduce_wait).Attrs({"bucket: int"});
 PDC_WRITING_OP(gather_rows).Attrs({"table: int", "extra_row: int64_t"});

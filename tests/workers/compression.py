@@ -74,9 +74,9 @@ class Case(NamedTuple):
         }
         return {"compression": compression, "backend": self.backend, **own[self.rewriter]}
 
-    def training(self):
+    def training(self, make_optimizer=None):
         kind = ThreadedTraining if self.threads > 1 else Training
-        training = kind(fed.model(self.shapes), self.make_optimizer, self.dtype)
+        training = kind(fed.model(self.shapes), make_optimizer or self.make_optimizer, self.dtype)
         return training.transpile(rewriter=getattr(transpiler, self.rewriter), **self.options())
 
 

@@ -37,6 +37,7 @@ class OpType(str, enum.Enum):
     BROADCAST = "pdc_broadcast"
     AVERAGE = "pdc_average"
     BEGIN_STEP = "pdc_begin_step"
+    FOLLOW_LOSS_SCALE = "pdc_follow_loss_scale"
     ALL_REDUCE_START = "pdc_all_reduce_start"
     ALL_REDUCE_WAIT = "pdc_all_reduce_wait"
     GATHER_ROWS = "pdc_gather_rows"

@@ -30,6 +30,11 @@ def handle_name(key: str) -> str:
     return f"{key} (missing if the startup program has not run in this scope since transpile())"
 
 
+def unit_name(key: str, scale: str) -> str:
+    """Of the variable with the value of that loss scale in whose units sums and residuals are."""
+    return f"{key}@UNIT_OF_{scale}"
+
+
 def require_static_support(decisions: Decisions) -> None:
     """Refuse a plan whose main program cannot hold static collectives."""
     if decisions.library:
@@ -99,6 +104,9 @@ class Lowering(ABC):
     def _steps(self) -> Var:
         return self._kept(handle_name(self._key) + STEPS_KEY, COUNTER)
 
+    def _unit_of(self, scale: Var) -> Var:
+        return self._kept(unit_name(self._key, scale.name), self._decisions.types[scale.name])
+
     def _handle(self) -> Var:
         return self.writer.from_scope(handle_name(self._key), COUNTER)
 
@@ -151,6 +159,10 @@ class Lowering(ABC):
 
     @abstractmethod
     def begin_step(self, watched: Sequence[Var]) -> None: ...
+
+    @abstractmethod
+    def follow_loss_scale(self, scale: Var) -> None:
+        """Bring what is unsent into the units of this run's gradients."""
 
     @abstractmethod
     def start_all_reduce(self, number: int, bucket: Bucket, keep_memory: bool) -> None: ...

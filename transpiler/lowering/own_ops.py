@@ -119,6 +119,10 @@ class OwnOps(Lowering):
     def begin_step(self, watched: Sequence[Var]) -> None:
         self._add(OpType.BEGIN_STEP, watched)
 
+    def follow_loss_scale(self, scale: Var) -> None:
+        dtypes = [_DTYPES[bucket.dtype] for bucket in self._decisions.buckets]
+        self._add(OpType.FOLLOW_LOSS_SCALE, [scale, self._unit_of(scale)], dtypes=dtypes)
+
     def start_all_reduce(self, number: int, bucket: Bucket, keep_memory: bool) -> None:
         self._add(OpType.ALL_REDUCE_START, bucket.vars, bucket=number, keep_memory=keep_memory)
 

@@ -133,6 +133,25 @@ class PaddleOps(Lowering):
     def update_is_due(self, by_optimizer: bool) -> Var:
         return self._is_multiple(self._steps(), self._decisions.accumulate_steps)
 
+    def _sum_of(self, bucket: int) -> Var:
+        names, dtype, _ = self._decisions.buckets[bucket]
+        type_ = TensorType(dtype, (sum(each.elements for each in self._types(names)),))
+        return self._kept(f"{self._key}@SUM_{bucket}", type_)
+
+    def follow_loss_scale(self, scale: Var) -> None:
+        writer, unit = self.writer, self._unit_of(scale)
+        dtype = self._decisions.types[scale.name].dtype
+        gap = writer.binary("subtract", scale, unit)
+        # Zero also in the first run, when there is no unit yet.
+        change = writer.binary("multiply", writer.binary("multiply", gap, gap), unit)
+        factor = writer.binary("divide", scale, unit)
+        with writer.branch(self._with_number("greater_than", change, dtype, 0)):
+            for number, bucket in enumerate(self._decisions.buckets):
+                if bucket.nbytes and bucket.dtype == dtype:
+                    total = self._sum_of(number)
+                    writer.assign(writer.binary("multiply", total, factor), total)
+        writer.assign(scale, unit)
+
     def start_all_reduce(self, number: int, bucket: Bucket, keep_memory: bool) -> None:
         runs = self._decisions.accumulate_steps
         divisor = runs * (1 if self._decisions.exchange is Exchange.SUM else self._cluster.size)
@@ -142,7 +161,7 @@ class PaddleOps(Lowering):
                 self._unfuse(self._all_reduce(vector, pack.dtype, divisor), pack)
                 continue
             type_ = TensorType(pack.dtype, (sum(each.elements for each in pack.types),))
-            total = self._kept(f"{self._key}@SUM_{number}", type_)
+            total = self._sum_of(number)
             self.writer.assign(self.writer.binary("add", total, vector), total)
             with self.writer.branch(self._due):
                 self._unfuse(self._all_reduce(total, pack.dtype, divisor), pack)

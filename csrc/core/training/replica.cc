@@ -4,6 +4,7 @@
 
 #include "core/base/error.h"
 #include "core/base/hash.h"
+#include "core/training/rescaling.h"
 
 namespace pdc {
 
@@ -79,6 +80,21 @@ void Replica::average(const std::vector<Tensor>& variables) {
 
 void Replica::compress(const Compressor::Options& options, Tensor steps, Tensor state,
                        std::vector<std::vector<UpdateRule>> rules) {
+  // Our own update gives the codec gradients that have been unscaled.
+  if (state.bytes > 0 && rules.empty()) {
+    rescale_residuals_ = [this, buckets = options.buckets, steps, state](double factor) {
+      Tensor copy = state;
+      copy.bytes /= 2;
+      engine_->on_host({steps}, [&](const std::vector<Tensor>& count) {
+        copy.data += *count[0].values<int64_t>() % 2 * copy.bytes;
+        return false;
+      });
+      engine_->on_host({copy}, [&](const std::vector<Tensor>& values) {
+        rescale_codec_state(buckets, values[0], factor);
+        return true;
+      });
+    };
+  }
   engine_->compress(options, std::move(steps), std::move(state), rules);
   warmup_steps_ = options.warmup_steps;
   rules_ = std::move(rules);
@@ -166,6 +182,28 @@ void Replica::begin_step(const std::vector<Tensor>& watched, const std::vector<T
     }
   }
   ++step_;
+}
+
+void Replica::follow_loss_scale(const Tensor& scale, const Tensor& unit,
+                                const std::vector<DType>& dtypes) {
+  double factor = 1;
+  engine_->on_host({scale, unit}, [&](const std::vector<Tensor>& values) {
+    const double now = scalar_in(values[0]), before = scalar_in(values[1]);
+    // No gradient of any use comes of such a scale, and there would be no way back from it.
+    if (now == before || now == 0 || !std::isfinite(now)) return false;
+    if (before != 0) factor = now / before;
+    set_scalar(values[1], now);
+    return true;
+  });
+  if (factor == 1) return;
+  if (rescale_residuals_) rescale_residuals_(factor);
+  for (int i = 0; (step_ - 1) % accumulate_steps_ != 0 && i < buckets_; ++i) {
+    seat_.failing_all([&] {
+      std::string sums = engine_->sums(i);
+      rescale_sums(sums, dtypes.at(i), factor);
+      engine_->set_sums(i, sums);
+    });
+  }
 }
 
 Team::Waiting Replica::waiting_for(int bucket) const {

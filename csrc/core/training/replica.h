@@ -66,6 +66,9 @@ class Replica {
 
   // A step that shares gradients. `state` is as for ShardedUpdate::settle().
   void begin_step(const std::vector<Tensor>& watched, const std::vector<Tensor>& state = {});
+  // Next, under loss scaling. `unit` is the scale that sums and residuals are in, or at first 0.
+  // `dtypes` has the buckets'.
+  void follow_loss_scale(const Tensor& scale, const Tensor& unit, const std::vector<DType>& dtypes);
   // Whether this step averages and updates, or only accumulates.
   bool update_is_due() const { return step_ % accumulate_steps_ == 0; }
   void start(int bucket, std::vector<Tensor> gradients);
@@ -147,7 +150,8 @@ class Replica {
   const int buckets_;
   std::map<int, SparseRows> tables_;
   GradientTurns turns_;
-  std::optional<int64_t> warmup_steps_;  // if there is a codec
+  std::optional<int64_t> warmup_steps_;                   // if there is a codec
+  std::function<void(double factor)> rescale_residuals_;  // if there are any in scaled units
   std::vector<std::vector<UpdateRule>> rules_;
   std::unique_ptr<ShardedUpdate> sharded_;
   std::optional<Join> join_;

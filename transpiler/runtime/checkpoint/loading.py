@@ -93,9 +93,7 @@ class _Load:
             own = stored.tensors(owner_name(replica % self._saved["replicas"]), self._is_plain)
             unsent = UnsentLoader(job, stored, replica, own)
             self._steps = unsent.steps
-            self._variables.append(
-                self._variables_of(replica, own | shared) | unsent.codec_variables()
-            )
+            self._variables.append(self._variables_of(replica, own | shared) | unsent.variables())
             self._sums.append(unsent.sums())
             # Not another replica's, or two would draw the same numbers.
             if replica == job.replicas[0] < self._saved["replicas"]:

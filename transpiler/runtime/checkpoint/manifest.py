@@ -6,7 +6,7 @@ from typing import Any
 
 PART_FILE = re.compile(r"(shared|replica-[0-9]{1,18})\.[0-9]{1,18}\.safetensors")
 _KEY = re.compile(
-    r"generator|(variable|snapshot|outer_velocity)/.+"
+    r"generator|(variable|snapshot|outer_velocity|unit)/.+"
     r"|(shard|accumulated|residual|server_residual|velocity|factor)/[0-9]{1,18}/.+",
     re.DOTALL,
 )

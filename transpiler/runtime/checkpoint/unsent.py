@@ -13,10 +13,11 @@ import numpy as np
 from ....ops._core import accumulated, codec_pieces
 from ...errors import CheckpointError
 from ...ir.graph import TensorType
+from ...lowering.lowering import unit_name
 from ...lowering.own_ops import CODEC_STATE_KEY, CODEC_STEPS_KEY
 from ...packing import codec_arguments, workers_of
-from ..scopes import read
-from .job import Job, owner_name
+from ..scopes import has_value, read
+from .job import SHARED, Job, owner_name
 from .store import Array, Stored
 
 # Of the other kinds of piece, a member's first worker has the only one that counts.
@@ -51,7 +52,21 @@ def _pieces(job: Job, replica: int) -> Iterator[tuple[str, str, int, slice]]:
             yield kind, names[tensor], first, slice(place, place + count)
 
 
+def _units(job: Job) -> Iterator[tuple[str, str]]:
+    """The loss scale that the plan follows, if any, and the variable with the unit."""
+    for name, type_ in job.decisions.types.items():
+        if job.plan._key and type_.elements == 1:
+            unit = unit_name(job.plan._key, name)
+            if has_value(job.scopes[0], unit):
+                yield name, unit
+
+
+def _unit_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
+    return ((f"unit/{scale}", read(job.scopes[thread], unit)) for scale, unit in _units(job))
+
+
 def unsent_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
+    yield from _unit_tensors(job, thread)
     if pieces := list(_pieces(job, job.replicas[thread])):
         scope, key = job.scopes[thread], job.plan._key
         steps = read(scope, f"{key}{CODEC_STEPS_KEY}").item()
@@ -122,7 +137,21 @@ class UnsentLoader:
             for bucket in job.decisions.buckets
         ]
 
-    def codec_variables(self) -> dict[str, Array]:
+    def variables(self) -> dict[str, Array]:
+        return self._codec_variables() | {
+            unit: self._unit_of(scale) for scale, unit in _units(self._job)
+        }
+
+    def _unit_of(self, scale: str) -> Array:
+        key, tensors, type_ = f"unit/{scale}", self._own, self._job.decisions.types[scale]
+        if key not in tensors:  # as before version 3
+            key = f"variable/{scale}"
+            tensors = self._stored.tensors(SHARED, key.__eq__)
+        if key not in tensors or (tensors[key].size, tensors[key].dtype) != (1, type_.dtype):
+            raise self._stored.misfit(key)
+        return tensors[key].reshape(type_.shape)
+
+    def _codec_variables(self) -> dict[str, Array]:
         job, saved, now = self._job, self._saved["codec"], describe_codec(self._job)
         if saved and not (now and all(saved[key] == now[key] for key in ("name", "setting"))):
             warnings.warn(

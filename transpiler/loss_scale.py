@@ -1,0 +1,50 @@
+"""Finds the loss scale in whose units gradients are when they are sent or accumulated."""
+
+from .analysis import TrainingGraph
+from .decisions import Decisions
+from .errors import TranspileError
+from .ir.graph import Op, Var
+
+
+def scale_to_follow(training: TrainingGraph, decisions: Decisions) -> Var | None:
+    """None if the plan keeps nothing in scaled units from one run to the next."""
+    packing = decisions.packing
+    # Our own update gives the codec gradients that have been unscaled.
+    has_residuals = packing is not None and packing.state_size > 0 and not packing.rules
+    if not has_residuals and decisions.accumulate_steps == 1:
+        return None
+    scales = _scales(training)
+    if len(scales) == 1 and (scale := next(iter(scales))) and scale.persists:
+        return scale
+    if packing and has_residuals and any(scales):
+        raise TranspileError(
+            f"{packing.codec.name} keeps what it has not sent in the units of one loss scale, but "
+            "these gradients do not all have the same variable for theirs. Use "
+            'compression="fp16" or "bf16", which keep nothing.'
+        )
+    return None
+
+
+def _scales(training: TrainingGraph) -> set[Var | None]:
+    """With None if some gradient is not scaled."""
+    graph = training.graph
+    found: dict[Var, Var | None] = {gradient.var: None for gradient in training.gradients}
+    ready = {gradient.var: gradient.ready for gradient in training.gradients}
+    for op in graph.ops:
+        if op.type == "check_finite_and_unscale":
+            slots, _ = graph.describe(op)
+            for var in _sources(slots["x"], op).intersection(found):
+                found[var] = slots["scale"][0] if ready[var] <= op.index else None
+    return set(found.values())
+
+
+def _sources(variables: list[Var], before: Op) -> set[Var]:
+    """These, and what they are made from after the backward pass, as by a cast."""
+    found, pending = set(variables), list(variables)
+    while pending:
+        for op in pending.pop().writers:
+            if not op.backward and op.index < before.index:
+                new = {var for var in op.inputs if not var.persists} - found
+                found |= new
+                pending += new
+    return found
