@@ -5,6 +5,7 @@ It is stored by parameter, so that it can be shared out over other buckets and o
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ from .store import Array, Stored
 
 # Of the other kinds of piece, a member's first worker has the only one that counts.
 _OF_EACH_WORKER = ("residual", "velocity")
+# The kind, the parameter, the first value and the place of a part of a replica's state.
+_Piece = tuple[str, str, int, slice]
 
 
 def describe_codec(job: Job) -> dict[str, Any] | None:
@@ -36,8 +39,7 @@ def describe_codec(job: Job) -> dict[str, Any] | None:
     }
 
 
-def _pieces(job: Job, replica: int) -> Iterator[tuple[str, str, int, slice]]:
-    """The kind, the parameter, the first value and the place of each part of a replica's state."""
+def _pieces(job: Job, replica: int) -> Iterator[_Piece]:
     decisions, packing = job.decisions, job.decisions.packing
     firsts = [worker[0] for worker in workers_of(decisions.memory_groups, decisions.threads)]
     if packing is None or replica not in firsts:
@@ -153,7 +155,7 @@ class UnsentLoader:
 
     def _codec_variables(self) -> dict[str, Array]:
         job, saved, now = self._job, self._saved["codec"], describe_codec(self._job)
-        if saved and not (now and all(saved[key] == now[key] for key in ("name", "setting"))):
+        if saved and not (now and self._is_same_codec(saved, now)):
             warnings.warn(
                 f"paddle-collective: the checkpoint's codec, {saved['name']}, is not this plan's "
                 "or has other settings, so what it had not sent yet is dropped.",
@@ -167,15 +169,38 @@ class UnsentLoader:
         variables = {f"{job.plan._key}{CODEC_STEPS_KEY}": np.array([steps], "int64")}
         if pieces := list(_pieces(job, self._replica)):
             state = np.zeros((2, job.decisions.packing.state_size), "float32")
-            found = self._codec_state(saved, now) if saved else {}
-            for kind, name, first, place in pieces:
-                if (kind, name) in found:
-                    values = found[kind, name][first:][: place.stop - place.start]
-                    if len(values) != place.stop - place.start:
-                        raise self._stored.misfit(f"{kind}/{first}/{name}")
-                    state[steps % 2, place] = values
+            if saved:
+                self._fill(state[steps % 2], pieces, saved, now)
             variables[f"{job.plan._key}{CODEC_STATE_KEY}"] = state
         return variables
+
+    def _fill(self, state: Array, pieces: list[_Piece], saved: Any, now: Any) -> None:
+        self._require_whole(saved, {(kind, name) for kind, name, _, _ in pieces})
+        found = self._codec_state(saved, now)
+        for kind, name, first, place in pieces:
+            values = found.get((kind, name), state[:0])[first:][: place.stop - place.start]
+            if len(values) != place.stop - place.start:
+                raise self._stored.misfit(f"{kind}/{first}/{name}")
+            state[place] = values
+
+    def _is_same_codec(self, saved: Any, now: Any) -> bool:
+        # OneBitAdam's residuals are of steps, and onebit's of gradients.
+        rewriters = self._saved["rewriter"], self._job.decisions.rewriter
+        is_alike = rewriters.count("OneBitAdam") != 1
+        return is_alike and all(saved[key] == now[key] for key in ("name", "setting"))
+
+    def _require_whole(self, saved: Any, needed: set[tuple[str, str]]) -> None:
+        """What is added up over the old workers must not come out short in silence."""
+        counts: Counter[tuple[str, str]] = Counter()
+        for worker in saved["workers"]:
+            for part in self._saved["parts"][owner_name(worker[0])]:
+                for key, count in self._stored.sizes(part).items():
+                    counts[key.partition("/")[0], key.split("/", 2)[-1]] += count
+        for kind, name in sorted(needed):
+            copies = len(saved["workers"]) if kind in _OF_EACH_WORKER else 1
+            whole = copies * self._job.decisions.types[name].elements
+            if kind != "factor" and counts[kind, name] != whole:
+                raise self._stored.misfit(f"{kind}/0/{name}")
 
     def _codec_state(self, saved: Any, now: Any) -> dict[tuple[str, str], Array]:
         """Other workers each get the mean of the old ones', which keeps the mean that is owed."""
