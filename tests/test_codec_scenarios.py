@@ -92,6 +92,13 @@ def test_our_update_follows_the_scheduler_and_each_parameters_rate(job):
         np.testing.assert_allclose(slow, plain / 4, rtol=1e-6)
 
 
+@on(PIR, OLD)
+def test_a_gradient_cannot_be_fetched_where_no_mean_exists(job):
+    for *own_updates, int8 in job.of["fetched_gradients"]:
+        assert all("fetch_list[1] is a gradient" in each for each in own_updates)
+        assert int8 is None
+
+
 @on(OLD)
 def test_sparse_gradients_are_not_compressed(job):
     assert same_bits(*([table] for rank in job.of["sparse_rows_go_as_they_are"] for table in rank))

@@ -1,5 +1,7 @@
 """Codecs among faults, odd models and restarts. Each function is one rank's part."""
 
+from functools import partial
+
 import fed
 import models
 import numpy as np
@@ -162,6 +164,18 @@ def each_parameter_follows_its_own_rate():
         training.run(fed.feed_for([np.ones((4, 4))] * 2))
         training.main.lr_scheduler.step()
     return np.subtract(start, fed.weights(training))
+
+
+@scenario()
+def fetched_gradients():
+    """What the first run raises, with and without an update of our own."""
+    errors = []
+    for case in (Case("onebit", "momentum"), WITH_STATE[-2]._replace(clips=True), Case("int8")):
+        training = case.training().start()
+        feed, [(_, gradient), *_] = fed.feed_for(fed.gradients(0, 0)), training.minimized[1]
+        errors.append(outcome(partial(training.run, feed, [training.loss, gradient])))
+        training.run(feed, [training.loss])
+    return errors
 
 
 @scenario(not IS_PIR)

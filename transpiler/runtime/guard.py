@@ -23,6 +23,7 @@ from ..lowering.lowering import handle_name
 from ..plan import Plan
 from . import changes
 from .between_steps import before_library_run, share_gained
+from .own_update import require_no_gradient
 from .plans import attach, attached_to, live_plans
 from .scopes import handle_in
 from .shard_access import refuse_saving_shards, require_fetchable
@@ -96,6 +97,8 @@ class _Guard:
             plan = self._look(program, scope, run.place, is_editable=program is run.program)
             if plan and plan._decisions.sharding:
                 require_fetchable(plan, program, run.fetch_list)
+            if plan and (packing := plan._decisions.packing) and packing.rules:
+                require_no_gradient(program, run.fetch_list)
             if ir.digest(program) != digest:
                 renew_key(run)
                 which = None
