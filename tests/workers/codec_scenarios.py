@@ -18,18 +18,14 @@ from paddle_collective.transpiler import (
     TopK,
     TranspileError,
 )
-from paddle_collective.transpiler.ir.writer import STEPS_KEY
-from paddle_collective.transpiler.lowering.lowering import handle_name
 from paddle_collective.transpiler.lowering.own_ops import CODEC_STATE_KEY, CODEC_STEPS_KEY
 
-LOCAL_KEYS = ("@SNAPSHOT", "@OUTER_VELOCITY")
 IS_PIR = not paddle.__version__.startswith("2.")
 WITH_STATE = [
     *(Case(codec) for codec in CODECS[2:]),
     Case("onebit", "momentum"),
     Case("topk", "momentum"),
     Case("onebit", "adamw", "OneBitAdam"),
-    Case("int8", rewriter="LocalSGD"),
 ]
 
 all_of = Scenarios()
@@ -65,7 +61,7 @@ def fp16_keeps_large_and_small():
 @scenario()
 def one_infinite_gradient():
     found = {}
-    for case in WITH_STATE[:-1]:
+    for case in WITH_STATE:
         training = fed_steps(case.training().start(), range(5))
         before, gradients = residuals(training), fed.gradients(5, training.rank)
         # Of the bucket that is sent last.
@@ -82,9 +78,7 @@ def all_state_is_in_the_scope():
 
     def variables(training):
         key, decisions = training.plan._key, training.plan._decisions
-        names = [*decisions.broadcast, key + CODEC_STEPS_KEY, key + CODEC_STATE_KEY]
-        names += [name + end for name in decisions.meeting for end in LOCAL_KEYS]
-        return names + [handle_name(key) + STEPS_KEY] * bool(decisions.meeting)
+        return [*decisions.broadcast, key + CODEC_STEPS_KEY, key + CODEC_STATE_KEY]
 
     found = {}
     for case in WITH_STATE:
@@ -170,7 +164,7 @@ def each_parameter_follows_its_own_rate():
 def fetched_gradients():
     """What the first run raises, with and without an update of our own."""
     errors = []
-    for case in (Case("onebit", "momentum"), WITH_STATE[-2]._replace(clips=True), Case("int8")):
+    for case in (Case("onebit", "momentum"), WITH_STATE[-1]._replace(clips=True), Case("int8")):
         training = case.training().start()
         feed, [(_, gradient), *_] = fed.feed_for(fed.gradients(0, 0)), training.minimized[1]
         errors.append(outcome(partial(training.run, feed, [training.loss, gradient])))
