@@ -273,7 +273,7 @@ TEST(meetings_of_local_sgd_match) {
           snapshots.push_back(memory.zeros(dtype, shape.count()));
           if (momentum != 0) velocities.push_back(memory.zeros(dtype, shape.count(), 1));
         }
-        trainee.replica.keep(snapshots, velocities, Engine::Extent::kWhole);
+        trainee.replica.keep(snapshots, velocities, pdc::Engine::Extent::kWhole);
         std::optional<Packing> packing;
         if (is_packed) packing.emplace(trainee, kPair, kCodecs[2], std::vector<Shapes>{shapes}, 0);
         const Tensor steps = memory.zeros(DType::kInt64, 1);
