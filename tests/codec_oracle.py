@@ -51,10 +51,10 @@ class Blocks:
         blocks = np.split(values.ravel(), range(256, values.size, 256))
         return np.concatenate([*map(self._round, blocks)]).reshape(values.shape)
 
-    def mean(self, values, weights):
-        own = values + self._residuals
+    def mean(self, values, weights, kept=1):
+        own = values + kept * self._residuals
         sent = np.stack([*map(self._rounded, own)])
-        mean = _weighted(weights, sent) + self._server_residual
+        mean = _weighted(weights, sent) + kept * self._server_residual
         served = self._rounded(mean)
         if self._keeps:
             self._residuals, self._server_residual = own - sent, mean - served
@@ -125,11 +125,10 @@ class Workers:
 class Parameter:
     """With the optimizer's state. `optimizer` is "sgd", "momentum", "adam" or "adamw"."""
 
-    def __init__(self, values, optimizer, decay, replicas):
+    def __init__(self, values, optimizer, decay):
         self.values, self._optimizer, self._decay = values, optimizer, decay
         self._first = self._second = np.zeros_like(values)
-        self._own_velocities, self._schedule = None, None
-        self._steps, self._replicas = 0, replicas
+        self._own_velocities, self._schedule, self._steps = None, None, 0
 
     def _decayed(self, gradient):
         return gradient if self._optimizer == "adamw" else gradient + self._decay * self.values
@@ -150,7 +149,8 @@ class Parameter:
             direction = self._first / (1 - MOMENTUM**self._steps) / (self._spread + EPSILON)
         self._descend(direction)
 
-    def update_with_momentum_first(self, gradients, codec, weights):
+    def update_with_momentum_first(self, by_replica, codec, workers):
+        gradients, weights = workers.of(by_replica), workers.weights
         if isinstance(codec, TopK) and not is_vector(self.values.shape):
             last = self._first if self._own_velocities is None else self._own_velocities
             velocities = MOMENTUM * last + self._decayed(gradients)
@@ -160,7 +160,7 @@ class Parameter:
             self._first = codec.mean(MOMENTUM * self._first + self._decayed(gradients), weights)
             self._descend(self._first)
 
-    def update_as_frozen_adam(self, gradients, codec, weights):
+    def update_as_frozen_adam(self, gradients, codec, workers):
         if self._schedule is None:
             self._schedule = refresh_schedule(self._steps)
         self._steps += 1
@@ -168,13 +168,14 @@ class Parameter:
         at_limit = np.abs(self._first) >= 2 * self._divisor()
         is_stale = at_limit.ravel()[::256].mean() > 0.5
         if span := 10 if is_stale else self._schedule.get(self._steps):
-            mean = _weighted(weights, gradients)
+            mean = gradients.mean(axis=0)
             self._refresh(mean, span, is_stale)
             gradients = np.stack([mean] * len(gradients))
         divisor = self._divisor()
-        bound = np.float32(16 * np.sqrt(self._replicas)) * divisor
+        bound = np.float32(16 * np.sqrt(len(gradients))) * divisor
         own = MOMENTUM * self._first + (1 - MOMENTUM) * np.clip(gradients, -bound, bound)
-        step = np.clip(codec.mean(own / divisor, weights), -2, 2)
+        mean = codec.mean(workers.of(own / divisor), workers.weights, kept=(1 + MOMENTUM) / 2)
+        step = np.clip(mean, -2, 2)
         self._first = step * divisor
         self._descend(step / (1 - MOMENTUM**self._steps))
 
@@ -208,8 +209,7 @@ def _clipped(gradients, axes):
 def share_gradients(start, steps, groups, case):
     """Each step lists for each parameter the replicas' gradients. Returns the last parameters."""
     workers, codecs = Workers(groups), [codec(case.codec, case.setting) for _ in start]
-    replicas = sum(map(len, groups))
-    parameters = [Parameter(each, case.optimizer, DECAY * case.decays, replicas) for each in start]
+    parameters = [Parameter(each, case.optimizer, DECAY * case.decays) for each in start]
     own_update = None
     if case.rewriter == "OneBitAdam":
         own_update = Parameter.update_as_frozen_adam
@@ -219,7 +219,7 @@ def share_gradients(start, steps, groups, case):
         if step > case.warmup_steps and own_update:
             given = _clipped(gradients, 1) if case.clips else gradients
             for parameter, own, its_codec in zip(parameters, given, codecs, strict=True):
-                own_update(parameter, workers.of(own), its_codec, workers.weights)
+                own_update(parameter, own, its_codec, workers)
             continue
         means = [
             its.mean(workers.of(own), workers.weights) if step > case.warmup_steps else own.mean(0)

@@ -26,6 +26,7 @@ void compress(paddle::Tensor& handle, const std::vector<paddle::Tensor>& kept,
       const float* const its = &numbers[4 * tensor];
       own.push_back({kind, its[0], its[1], its[2], its[3], static_cast<size_t>(rates[tensor])});
       if (kind == pdc::UpdateRule::Kind::kCodecMomentum) setup.shapes.back().momentum = its[0];
+      setup.shapes.back().kept = own.back().kept_residual();
     }
     options.buckets.push_back(std::move(setup));
     if (!own.empty()) updates.emplace_back(std::move(own));

@@ -46,6 +46,11 @@ def network():
     return _squared_error(second(nn.functional.relu(first(models.x()))))
 
 
+def linear():
+    start = nn.initializer.Assign(np.zeros((8, 4), "float32"))
+    return _squared_error(nn.Linear(8, 4, weight_attr=start)(models.x()))
+
+
 def lookups(chances):
     def batch(step):
         random, odds = np.random.default_rng(step), chances(step)
@@ -77,6 +82,7 @@ CHANGES = {
     ),
     "rare rows": Change(table, lookups(lambda _: 1 / np.arange(1, ROWS + 1))),
     "inputs jump": Change(network, inputs(lambda step: 30 if step >= 50 else 1)),
+    "least squares": Change(linear, inputs(lambda step: 30 if step >= 50 else 1), rate=0.02),
     "inputs grow": Change(network, inputs(lambda step: 30 ** (step / 300))),
     "inputs drop": Change(network, inputs(lambda step: 1 if step >= 15 else 30), beta2=0.95),
 }

@@ -34,7 +34,8 @@ class BlockCodec : public Codec {
       for (size_t worker = 0; worker < workers_; ++worker) {
         const auto& [values, state] = workers[worker];
         for (const Run& run : chunk.runs) {
-          kernels_.encode(values[run.tensor] + run.first, state.from(layout_.worker_place(run)),
+          kernels_.encode(values[run.tensor] + run.first,
+                          state.from(layout_.worker_place(run)).keeping(run.kept),
                           packed(chunk) + worker * chunk.bytes + run.offset, run.count, stores_);
         }
       }
@@ -107,7 +108,7 @@ class BlockCodec : public Codec {
     const Chunk& chunk = layout_.chunk_of(slice, members.me());
     float totals[kServedValues];
     for (const Run& run : chunk.runs) {
-      const Residual residual = state.from(layout_.server_place(slice, run));
+      const Residual residual = state.from(layout_.server_place(slice, run)).keeping(run.kept);
       for (size_t at = 0; at < run.count; at += kServedValues) {
         const size_t count = std::min(kServedValues, run.count - at);
         const size_t offset = run.offset + kernels_.bytes(at);

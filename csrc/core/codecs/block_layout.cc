@@ -41,7 +41,8 @@ void BlockLayout::cut_into_chunks(const std::vector<Shape>& shapes, size_t (*byt
     for (size_t first = 0, left = shapes[tensor].count(); left > 0;) {
       Chunk& chunk = chunks_[position / chunk_values_];
       const size_t count = std::min(left, chunk_values_ - position % chunk_values_);
-      chunk.runs.push_back({tensor, first, count, chunk.bytes, position % chunk_values_});
+      chunk.runs.push_back(
+          {tensor, first, count, chunk.bytes, position % chunk_values_, shapes[tensor].kept});
       chunk.bytes += bytes(count);
       position += divide_up(count, kBlockValues) * kBlockValues;
       first += count;

@@ -11,6 +11,7 @@ class BlockLayout {
   struct Run {
     size_t tensor, first, count;
     size_t offset, position;  // within the chunk's bytes, and its values if every block were full
+    float kept;               // as its tensor's Shape has it
   };
   struct Chunk {
     std::vector<Run> runs;

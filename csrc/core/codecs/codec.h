@@ -21,6 +21,7 @@ namespace pdc {
 struct Shape {
   size_t rows, columns;
   float momentum = 0;  // for a codec that keeps each worker's velocity
+  float kept = 1;      // of a block codec's residuals, from one step to the next
 
   size_t count() const { return rows * columns; }
   bool is_vector() const { return rows <= 1 || columns <= 1; }

@@ -133,7 +133,8 @@ class PowerSgdCodec : public Codec {
 
   // Carries it over into the new state. At first it is noise.
   static const float* last_right(const Matrix& matrix, Residual state) {
-    const auto [before, after] = state.from(matrix.last_right);
+    const float* const before = state.before + matrix.last_right;
+    float* const after = state.after + matrix.last_right;
     const size_t count = matrix.shape.rank * matrix.shape.columns;
     std::copy_n(before, count, after);
     if (norm_of(after, count) == 0) fill_with_noise(after, count, 0);

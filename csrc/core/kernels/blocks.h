@@ -12,10 +12,12 @@ namespace pdc {
 struct Residual {
   const float* before = nullptr;
   float* after = nullptr;
+  float kept = 1;  // the part of `before` that a block's kernel adds to the values
 
   PDC_SHARED Residual from(size_t index) const {
-    return after ? Residual{before + index, after + index} : Residual{};
+    return after ? Residual{before + index, after + index, kept} : Residual{};
   }
+  PDC_SHARED Residual keeping(float part) const { return {before, after, part}; }
 };
 
 // For finite values, all sets of kernels give the same bits.

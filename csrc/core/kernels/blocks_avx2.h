@@ -186,7 +186,7 @@ class Avx2Blocks {
       if (kHasResidual) prefetch_ahead(residual.before + line);
       for (const size_t i : {line, line + 8}) {
         block[i / 8] = _mm256_loadu_ps(values + i);
-        if (kHasResidual) block[i / 8] += _mm256_loadu_ps(residual.before + i);
+        if (kHasResidual) block[i / 8] += residual.kept * _mm256_loadu_ps(residual.before + i);
       }
       measuring.add(block[line / 8], block[line / 8 + 1]);
     }

@@ -44,7 +44,7 @@ class PortableBlocks {
   static void encode_block(const float* values, Residual residual, char* wire, size_t count) {
     float block[kBlockValues];
     for (size_t i = 0; i < count; ++i) {
-      block[i] = residual.after ? values[i] + residual.before[i] : values[i];
+      block[i] = residual.after ? values[i] + residual.kept * residual.before[i] : values[i];
     }
     const float scale = scale_of(block, count), inverse_scale = 1 / scale;
     std::fill_n(wire, packed_bytes<Format>(count), 0);

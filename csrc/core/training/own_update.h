@@ -28,6 +28,9 @@ struct UpdateRule {
   float decay;  // Momentum adds this much of the parameter to the gradient; AdamW shrinks by it
   size_t rate;  // which of its bucket's learning rates
 
+  // The momentum already carries a step's error into the next. With all of the residual on top, the
+  // steps oscillate where Adam's would not; with only `momentum` of it, idle values would drift.
+  float kept_residual() const { return kind == Kind::kFrozenAdam ? (1 + momentum) / 2 : 1; }
   size_t operands() const { return kind == Kind::kFrozenAdam ? 5 : 2; }
   void require_fit(const Tensor& gradient, const Tensor* given) const {
     for (size_t i = 0; i < std::min<size_t>(operands(), 3); ++i) {

@@ -19,10 +19,11 @@ class BlockCodec : public Codec {
       for (size_t slice = 0; slice < layout.slices(); ++slice) {
         for (const BlockLayout::Run& run : layout.chunk_of(slice, member).runs) {
           sources_.push_back(run);
-          runs_.push_back({nullptr, nullptr, layout.worker_place(run), run.count});
+          runs_.push_back({nullptr, nullptr, layout.worker_place(run), run.count, run.kept});
           offsets.push_back(end);
           if (member * per_member == me) {
-            served_.push_back({nullptr, nullptr, layout.server_place(slice, run), run.count});
+            served_.push_back(
+                {nullptr, nullptr, layout.server_place(slice, run), run.count, run.kept});
             served_offsets.push_back(end);
           }
           end += divide_up(block_kernels(format).bytes(run.count), 4) * 4;

@@ -14,7 +14,7 @@ class Block {
   __device__ __forceinline__ void encode(Eight<float> values, Residual residual) const {
     if (residual.after) {
       const Eight<float> unsent = lane.load<float>(residual.before);
-      each([&](int k) { values[k] += unsent[k]; });
+      each([&](int k) { values[k] += residual.kept * unsent[k]; });
     }
     const float scale = scale_of(values), inverse_scale = 1 / scale;
     if (kHasScale && lane_number() == 0) *reinterpret_cast<float*>(start_) = scale;
@@ -90,7 +90,8 @@ struct Encode : ByLane {
 
   __device__ void operator()(const BlockRun& run, size_t first) const {
     const Block<Format> block(run, first);
-    block.encode(block.lane.template load<float>(run.values), state.at(run.place));
+    block.encode(block.lane.template load<float>(run.values),
+                 state.at(run.place).keeping(run.kept));
   }
 };
 
@@ -108,7 +109,7 @@ struct Serve : ByLane {
       const float weight = from.weights[worker];
       each([&](int k) { totals[k] += weight * values[k]; });
     }
-    block.encode(totals, state.at(run.place));
+    block.encode(totals, state.at(run.place).keeping(run.kept));
   }
 };
 

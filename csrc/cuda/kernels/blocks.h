@@ -11,6 +11,7 @@ struct BlockRun {
   char* wire;    // on a multiple of 4 bytes, with room up to the next one after its end
   size_t place;  // of its residual
   size_t count;
+  float kept = 1;  // of its residual
 };
 
 // What the workers have sent to a server. Each one's bytes lie `stride` after the one before's,
