@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 import xxhash
 from harness import TESTS
-from training import ALONE, Training, bits
+from training import ALONE, Training, bits, error
 from workers.checkpoints import DILOCO, load, save
 
 from paddle_collective.transpiler import (
@@ -86,13 +86,15 @@ def test_a_truncated_or_missing_file_is_named(saved):
         file.write_bytes(whole)
 
 
-def leave_out(folder, unwanted):
+def leave_out(folder, unwanted, leaves_empty=False):
     """As a faulty save would have: all checksums are right. Returns how many tensors went."""
     manifest, count = json.loads((folder / "manifest.json").read_text()), 0
     for part in (part for parts in manifest["content"]["parts"].values() for part in parts):
         tensors = safetensors.numpy.load_file(folder / part["file"])
         for key in [key for key in tensors if key.startswith(unwanted)]:
             del tensors[key], part["tensors"][key]
+            if leaves_empty:
+                tensors[key], part["tensors"][key] = np.zeros(0, "float32"), 0
             count += 1
         (folder / part["file"]).write_bytes(data := safetensors.numpy.save(tensors))
         part.update(bytes=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))
@@ -123,6 +125,18 @@ def test_a_checkpoint_that_lacks_any_state_is_refused(tmp_path, options, key):
     assert leave_out(tmp_path / "checkpoint-000001", key)
     message = refusal(training.train([3]), tmp_path / "checkpoint-000001")
     assert f"`{key}" in message and "is missing" in message
+
+
+def test_the_empty_sums_of_a_rank_that_had_made_no_run_load_as_zeros(tmp_path):
+    """Format 2 has them, after a `join` in which that rank had no batch."""
+    training = started("mlp", "sgd", accumulate_steps=2)
+    start = training.parameters()
+    save(training.train([0]), tmp_path)
+    leave_out(tmp_path / "checkpoint-000001", "accumulated/", leaves_empty=True)
+    load(training, tmp_path)
+    halved = started("mlp", lambda: paddle.optimizer.SGD(0.025))
+    assert bits(halved.parameters()) == bits(start)
+    assert error(training.train([1]).parameters(), halved.train([1]).parameters()) < 1e-6
 
 
 def test_a_newer_format_is_neither_loaded_nor_saved_over(saved):
@@ -170,7 +184,11 @@ def test_the_startup_program_must_have_run(tmp_path):
             action(Training().transpile(ALONE), tmp_path)
 
 
-PINNED = {1: {"compression": OneBit(1)}, 2: {"rewriter": ShardedOptimizer}}
+PINNED = {
+    1: {"compression": OneBit(1)},
+    2: {"rewriter": ShardedOptimizer},
+    3: {"compression": TopK(0.25, 1)},
+}
 
 
 def pinned(version, runs, before=None):

@@ -49,8 +49,8 @@ def test_sparse_embeddings_under_lazy_adam_equal_one_process(job):
 
 
 @ON_BOTH
-def test_a_sparse_gradient_gives_what_a_dense_one_does_also_where_it_is_not_sent(job):
-    for errors, refusal in job.of["sparse_against_dense"]:
+def test_a_sparse_gradient_is_read_rightly_also_where_it_is_not_sent(job):
+    for errors, refusal in job.of["sparse_gradients_that_paddle_misreads"]:
         assert max(errors.values()) <= 1e-6, errors
         assert "sparse=False" in refusal
 

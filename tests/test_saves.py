@@ -57,5 +57,9 @@ def test_paddles_own_ops_have_a_drift_check_too(job):
     assert_identical(ends)
 
 
+def test_no_step_follows_one_that_was_abandoned_on_paddles_ops(job):
+    assert all("was abandoned" in each for each in job.of["catches_an_exception_on_paddles_ops"])
+
+
 def test_join_does_not_drop_the_weights_of_a_rank_with_no_batches(job):
     assert all("`linear_0.w_0` differs" in each for each in job.of["an_idle_rank_has_set_weights"])

@@ -106,6 +106,10 @@ class Decisions:
         return (self.options.get("outer_lr", 1), self.options.get("outer_momentum", 0)) != (1, 0)
 
     @property
+    def backend_is_for_cpu(self) -> bool:
+        return not self.on_gpu and self.library in (None, "gloo")
+
+    @property
     def backend(self) -> str:
         sizes = Counter(self.memory_groups).values()
         if self.library:

@@ -97,7 +97,7 @@ def row_producers(gradient: Gradient) -> list[Op]:
 
 
 def row_to_add(graph: Graph, table: Var) -> int:
-    """The one without which the optimizer would read past the end of a sparse gradient, or -1."""
+    """The one without which the optimizer would misread a sparse gradient, or -1."""
     is_needed = any(each.needs_last_row for op in table.writers for each in op.walk())
     return float_type(graph, table).shape[0] - 1 if is_needed else -1
 

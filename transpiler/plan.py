@@ -19,6 +19,7 @@ class Life:
     checkpoints: list[str] = field(default_factory=list)
     # Only where Paddle's ops serve.
     runs: int = 0
+    is_in_run: bool = False
     as_left: dict[str, int] = field(default_factory=dict)
 
 
@@ -119,6 +120,8 @@ def _packing(decisions: Decisions) -> Iterator[str]:
     to_all = f", which each of {packing.members} sends to all" if copies > 1 else ""
     traffic = f"{copies * after / before:.2%} of the traffic"
     yield f"  {codec.name:<12} {before:,} bytes become {after:,}{when}{to_all}: {traffic}"
+    if "freeze_step" in decisions.options:
+        yield "    refreshes of the second moments add about 1.2% of the traffic"
     if packing.rules:
         yield "    the momentum is taken before the codec, and our own op updates"
     if packing.state_size:

@@ -97,7 +97,7 @@ void gather_rows(Tensor& handle, Tensors& rows, int table, int64_t extra_row) {
   with_replica(handle, [&](auto& replica) {
     std::vector<pdc::Tensor> all = pdc::core_tensors(rows);
     if (table >= 0) all = replica.gather_rows(table, all);
-    if (extra_row >= 0) {
+    for (int times = extra_row >= 0 ? 2 : 0; times > 0; --times) {
       const size_t id_bytes = phi::SizeOf(rows[0].dtype());
       std::memcpy(extend(all[0], id_bytes), &extra_row, id_bytes);  // the low bytes come first
       extend(all[1], rows[1].shape().back() * phi::SizeOf(rows[1].dtype()));

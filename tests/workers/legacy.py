@@ -114,7 +114,7 @@ def sparse_under_plain_adam():
 
 
 @scenario
-def sparse_against_dense():
+def sparse_gradients_that_paddle_misreads():
     """Paddle alone fails these: its Adam reads too far, and the others miss rows that come once."""
     optimizers = paddle.optimizer
     kinds = {
@@ -124,20 +124,25 @@ def sparse_against_dense():
     }
     ways = {"local": {"rewriter": LocalSGD, "k_steps": 3}, "shared": {}, "alone": {"where": ALONE}}
 
-    def table(sparse):
-        found = nn.Embedding(40, 6, sparse=sparse)(paddle.static.data("ids", [-1], "int64"))
+    def table(sparse, is_safe=False):
+        rows = nn.Embedding(40, 6, sparse=sparse)
+        found = rows(paddle.static.data("ids", [-1], "int64"))
+        if is_safe:
+            found = found + rows(paddle.static.data("last", [-1], "int64")) * 0.0
         return models.classify(nn.Linear(6, models.CLASSES)(found))
 
     def batch(step):
         ids = np.random.default_rng(step).permutation(40 - step % 4 * 8)[:12]
-        return {"ids": ids, "y": models.batch(step)["y"]}
+        return {"ids": ids, "last": np.full(12, 39), "y": models.batch(step)["y"]}
 
-    errors = {}
+    errors, sparse = {}, partial(table, True)
     for (name, kind), (way, options) in itertools.product(kinds.items(), ways.items()):
-        both = (started(partial(table, each), kind, "float64", **options) for each in (True, False))
+        # Paddle's sparse Adam corrects its bias a step ahead of its dense one.
+        right = partial(table, name == "adam", name == "adam")
+        both = (started(model, kind, "float64", **options) for model in (sparse, right))
         errors[name, way] = error(*(each.train(range(30), batch).parameters() for each in both))
-    on_paddles_ops = partial(started, partial(table, True), kinds["adam"], **ways["local"])
-    return errors, outcome(lambda: on_paddles_ops(backend="paddle"), TranspileError)
+    on_paddles_ops = partial(started, sparse, kinds["adam"], backend="paddle", **ways["local"])
+    return errors, outcome(on_paddles_ops, TranspileError)
 
 
 def bytes_sent():

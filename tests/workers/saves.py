@@ -174,6 +174,14 @@ def one_rank_sets_weights_on_paddles_ops():
 
 
 @all_of.add
+def catches_an_exception_on_paddles_ops():
+    training = started(backend="paddle").train(range(2))
+    batch = training.share(models.batch(0))
+    assert outcome(lambda: training.run({**batch, "y": batch["y"] + 100}), (IndexError, ValueError))
+    return outcome(training.train)
+
+
+@all_of.add
 def an_idle_rank_has_set_weights():
     training = started().train(range(5))
     if own_rank() == 0:

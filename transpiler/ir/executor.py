@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import paddle
@@ -17,10 +18,10 @@ _NOTES = "_paddle_collective_notes"
 
 
 class Watcher(Protocol):
-    def before_run(self, run: Any) -> Callable[[], None] | None:
+    def before_run(self, run: Any) -> AbstractContextManager[None] | None:
         """`run` is the executor's cache entry, with its program, scope, place, feed and key.
 
-        The program has been pruned. What this returns is called if the run succeeds.
+        The program has been pruned. What this returns goes around the run, once it has been fed.
         """
 
     def before_dataset(self, program: Program, scope: Any, place: Any, dataset: Any) -> None: ...
@@ -83,15 +84,12 @@ def watch_executors(watcher: Watcher) -> None:
     def _(paddles: Any, run: Any, *arguments: Any, **named: Any) -> None:
         paddles(run, *arguments, **named)
         _complete_key(run)
-        thread.afterwards = watcher.before_run(run)
+        thread.around = watcher.before_run(run)
 
     @wrap(executor._StandaloneExecutor, "run")
     def _(paddles: Any, *arguments: Any, **named: Any) -> Any:
-        afterwards = vars(thread).pop("afterwards", None)
-        results = paddles(*arguments, **named)
-        if afterwards:
-            afterwards()
-        return results
+        with vars(thread).pop("around", None) or nullcontext():
+            return paddles(*arguments, **named)
 
     @wrap(executor.Executor, "_prepare_trainer")
     def _(paddles: Any, runner: Any, **named: Any) -> Any:

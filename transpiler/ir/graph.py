@@ -103,7 +103,8 @@ class Op:
     backward: bool = False  # part of the backward pass
     looks_up_rows: bool = False  # an embedding's gradient op, with a sparse result
     # Paddle's Adam, unless it is lazy, reads past the end of a sparse gradient that lacks the
-    # table's last row, and updates by whatever it finds there.
+    # table's last row, and updates by whatever it finds there. Its Momentum and RMSProp search the
+    # rows as if they were sorted, which they are only if one came twice.
     needs_last_row: bool = False
     on_our_ring: bool = False  # one of Paddle's collectives, over all ranks
 

@@ -140,7 +140,7 @@ class Writer(Protocol):
     def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
         """Move the ops that make a sparse gradient here, and give them all replicas' rows.
 
-        Unless it is -1, `extra_row` is among them too, with zeros. With a `table` of -1 they
+        Unless it is -1, `extra_row` is among them twice, with zeros. With a `table` of -1 they
         get no other replica's.
         """
 

@@ -184,8 +184,8 @@ class PaddleOps(Lowering):
     def gather_rows(self, number: int, ops: Sequence[Op], extra_row: int) -> None:
         if number < 0:
             raise TranspileError(
-                "Paddle's Adam reads past the end of a sparse gradient, and only our own ops can "
-                "stop that. Give it lazy_mode=True, or build the embedding with sparse=False."
+                "this Paddle optimizer misreads a sparse gradient on the CPU, and only our own "
+                'ops can stop that. Use backend="auto", or build the embedding with sparse=False.'
             )
         raise TranspileError(
             f"the gradient of `{self._decisions.sparse[number]}` is sparse, and Paddle's own "

@@ -139,8 +139,9 @@ class Collective:
 
         originals = startup.clone(), main.clone()
         key = None
+        pads_rows = decisions.backend_is_for_cpu and unsafe_lookups(graph)
         has_work = decisions.packing or self._rewrites_one_replica()
-        if decisions.replicas > 1 or has_work or unsafe_lookups(graph):
+        if decisions.replicas > 1 or has_work or pads_rows:
             key = f"paddle_collective.plan_{next(_numbers)}"
 
             def rewrite(program: Program) -> dict[str, TensorType]:
@@ -148,7 +149,8 @@ class Collective:
                     lowering = lowering_for(writer, decisions, cluster, key)
                     editor = Editor(training, decisions, lowering)
                     with editor.around_static_collectives():
-                        editor.pad_own_rows()
+                        if pads_rows:
+                            editor.pad_own_rows()
                         self._rewrite(editor, choices)
                     editor.finish()
                 return lowering.state
@@ -170,7 +172,7 @@ class Collective:
         self.current_endpoint = cluster.endpoints[cluster.rank]
         self.other_endpoints = [each for each in self.endpoints if each != self.current_endpoint]
         plan = Plan(cluster.rank, startup, main, decisions, cluster, key, self.timeout)
-        if decisions.on_gpu or decisions.library not in (None, "gloo"):
+        if not decisions.backend_is_for_cpu:
             plan._is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
         note_as_verified(main, graph)
         register(plan)

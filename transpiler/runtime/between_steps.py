@@ -1,6 +1,5 @@
 """Collectives on a plan's variables, outside its steps."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ...ops._core import Occasion
@@ -19,9 +18,6 @@ from .programs import (
     sharing_program,
 )
 from .scopes import handle_in, has_value, read
-from .set_weights import accept_weights, restart_set_weights
-
-_CHECK_INTERVAL = 100
 
 
 def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> None:
@@ -57,18 +53,6 @@ def synchronize(plan: Plan, *, scope: Any = None) -> None:
             check_weights(job, Occasion.SYNCHRONIZE)
         job.run(averaging_program(plan, names))
         job.settle_weights(accept=True)
-
-
-def before_library_run(plan: Plan, scope: Any) -> Callable[[], None] | None:
-    """Where Paddle's ops serve, the checks that ours make in a step. Returns what is to follow."""
-    life, meets = plan._life_in(scope), bool(plan._decisions.meeting)
-    runs = life.runs + 1
-    if runs % _CHECK_INTERVAL == 0 if runs >= _CHECK_INTERVAL else runs & (runs - 1) == 0:
-        check_weights(Job(plan, scope), Occasion.SYNCHRONIZE)
-    elif meets:
-        restart_set_weights(plan, scope, executor_for(plan).place)
-    life.runs = runs
-    return (lambda: accept_weights(plan, scope)) if meets else None
 
 
 def start_late(plan: Plan, scope: Any) -> None:

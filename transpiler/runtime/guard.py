@@ -1,11 +1,11 @@
 """Looks once at each program that an executor is about to run, so that no rank trains alone."""
 
-import functools
 import gc
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,8 @@ from ..ir.writer import OpType
 from ..lowering.lowering import handle_name
 from ..plan import Plan
 from . import changes
-from .between_steps import before_library_run, share_gained
+from .between_steps import share_gained
+from .library_runs import before_library_run
 from .own_update import require_no_gradient
 from .plans import attach, attached_to, live_plans
 from .scopes import handle_in
@@ -53,7 +54,7 @@ class _Guard:
         watch_executors(self)
         self._forms.clear()
 
-    def before_run(self, run: Any) -> Callable[[], None] | None:
+    def before_run(self, run: Any) -> AbstractContextManager[None] | None:
         which = run.key, type(run.program), type(run.place), threading.get_ident()
         if (form := self._forms.get(which)) is None:
             with self._lock:
@@ -72,7 +73,7 @@ class _Guard:
             while note_feed(handle, files):
                 pass
 
-    def _first_run(self, run: Any, which: object) -> Callable[[], None] | None:
+    def _first_run(self, run: Any, which: object) -> AbstractContextManager[None] | None:
         note_caller()
         program, scope = as_run(run.program), run.scope
         ir, address = adapter_for(program), scope.raw_address()
@@ -113,7 +114,7 @@ class _Guard:
             self._forms[which] = _Form(run.key, handle if wants_feeds else None, watched)
         if on_library:
             return before_library_run(on_library, scope)
-        return functools.partial(_after_start, starting, scope) if starting else None
+        return _starting(starting, scope) if starting else None
 
     def _look(self, program: Program, scope: Any, place: Any, is_editable: bool) -> Plan | None:
         """Returns the plan whose ops it has."""
@@ -163,7 +164,9 @@ def _started_by(program: Program) -> list[Plan]:
     return [plan for plan in plans if plan._key and handle_name(plan._key) in names]
 
 
-def _after_start(plans: list[Plan], scope: Any) -> None:
+@contextmanager
+def _starting(plans: list[Plan], scope: Any) -> Iterator[None]:
+    yield
     for plan in plans:
         # A plan that a later one has replaced is still in the startup program.
         if attached_to(plan.main_program) is plan:

@@ -140,7 +140,8 @@ class _Reader:
         if "param" in slots and "grad" in slots:
             op.updates = tuple(zip(slots["param"], slots["grad"], strict=True))
             op.masters = tuple(slots.get("masterparam", ()))
-            op.needs_last_row = type_ in ("adam", "adamw") and not desc.attr("lazy_mode")
+            reads_too_far = type_ in ("adam", "adamw") and not desc.attr("lazy_mode")
+            op.needs_last_row = reads_too_far or type_ in ("momentum", "rmsprop")
         elif "batch_norm" in type_ and not op.backward:
             op.statistics = (*slots["mean"], *slots["variance"])
         elif tracks_range:

@@ -80,7 +80,11 @@ def unsent_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
         for number, bucket in enumerate(job.decisions.buckets):
             sums = accumulated(job.handles[thread], number)
             ends = np.cumsum([job.decisions.types[name].elements for name in bucket.parameters])
-            parts = np.split(np.frombuffer(sums, _sum_type(bucket.dtype)), ends[:-1])
+            # A rank that has made no run yet, as inside join(), has none.
+            type_ = _sum_type(bucket.dtype)
+            parts = np.split(
+                np.frombuffer(sums, type_) if sums else np.zeros(ends[-1], type_), ends[:-1]
+            )
             for name, part in zip(bucket.parameters, parts, strict=True):
                 yield f"accumulated/0/{name}", part
 
@@ -233,6 +237,10 @@ class UnsentLoader:
                 if not has_kind(key):
                     continue
                 kind, first, name = key.split("/", 2)
+                if kind == "accumulated" and name in types and not values.size:
+                    # Format 2 has these for a rank that had made no run.
+                    found.setdefault((kind, name), np.zeros(types[name].elements, values.dtype))
+                    continue
                 if name not in types or not _fits(kind, values, types[name]):
                     raise self._stored.misfit(key)
                 if (kind, name) not in found:
