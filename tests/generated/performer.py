@@ -32,10 +32,8 @@ class Saved(NamedTuple):
 
 def perform(script, ranks, folder):
     """`ranks` is a Communicator. Returns the events that ran, or none after a refusal."""
-    is_sparse = script.table == "sparse" and IS_LEGACY
-    on_library = script.options["backend"] == "paddle" and script.rewriter != "LocalSGD"
-    if is_sparse and (on_library or script.rewriter == "ShardedOptimizer"):
-        assert "is sparse" in outcome(lambda: Job(script), TranspileError)
+    if words := _refusal_of(script):
+        _expect(words, lambda: Job(script), TranspileError)
         return []
     performer = Performer(script, ranks, Path(folder, "checkpoints"))
     performer.perform(script.events)
@@ -45,6 +43,18 @@ def perform(script, ranks, folder):
         twin.perform(performer.history)
         assert not twin.reference.is_finite or bits(twin.ends) == bits(performer.ends)
     return [event[0] for event in script.events]
+
+
+def _refusal_of(script):
+    if not (script.table == "sparse" and IS_LEGACY):
+        return None
+    options, has_momentum = script.options, script.optimizer == "momentum"
+    if script.rewriter == "LocalSGD":
+        return "misreads a sparse" if options["backend"] == "paddle" and has_momentum else None
+    if options["backend"] == "paddle" or script.rewriter == "ShardedOptimizer":
+        return "is sparse"
+    takes_momentum = has_momentum and options.get("compression") in ("onebit", "topk")
+    return "skip `table` too" if takes_momentum and options["accumulate_steps"] > 1 else None
 
 
 def _expect(words, action, kind=RuntimeError):

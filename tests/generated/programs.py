@@ -96,7 +96,9 @@ class Job:
     def add_average(self):
         """After `transpile()`, and after the startup program too."""
         weight, self.has_average = self._last_weight, True
-        with paddle.static.program_guard(self.training.main, paddle.static.Program()):
+        # A legacy program would otherwise give new values the names of the model's.
+        names = paddle.utils.unique_name.guard("late_")
+        with names, paddle.static.program_guard(self.training.main, paddle.static.Program()):
             average = paddle.create_parameter(
                 weight.shape, "float64", attr=paddle.ParamAttr("mean", trainable=False)
             )
