@@ -6,12 +6,13 @@ later job may choose anew.
 """
 
 import copy
+import io
 import json
-import pickle
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from types import FunctionType, MemberDescriptorType
+from typing import Any
 
 import numpy as np
 from paddle.optimizer.lr import LRScheduler
@@ -20,24 +21,91 @@ from ..errors import CheckpointError
 from ..ir import Program
 from ..ir.executor import notes_on
 
-_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "dict": dict}
+_ABSENT = ...  # the value of an attribute that is deleted, or not yet made
+_MODEL = ("paddle.base.", "paddle.nn.", "paddle.optimizer.")  # no part of a scheduler's state
+_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, dict, Counter, OrderedDict)}
+_FACTORIES = _COLLECTIONS | {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
-class _Start(NamedTuple):
-    """Each attribute at `transpile()`, by its path."""
+class _Start:
+    """A scheduler as it was at `transpile()`."""
 
-    scheduler: LRScheduler
-    marks: dict[str, object]
-    plain: dict[str, Any]  # encoded
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self.scheduler, self.owners = scheduler, dict(_schedulers(scheduler))
+        self.opaque: dict[int, object] = {}  # by id: what a copy has in its place
+        self.marks = self.marks_of(scheduler, is_first=True)
+        own = {id(each): each for each in self.owners.values()}
+        for value in _attributes(scheduler).values():
+            try:
+                copy.deepcopy(value, self.opaque | own)
+            except Exception:  # each class fails in its own way
+                self.opaque[id(value)] = value
+        self.copy = copy.deepcopy(scheduler, dict(self.opaque))
+        self.values = _attributes(self.copy)
+
+    def changes(self, scheduler: LRScheduler, marks: dict[str, object]) -> dict[str, Any]:
+        """The attributes that no longer have these marks."""
+        values, now = _attributes(scheduler), self.marks_of(scheduler)
+        paths = (path for path in now | marks if now.get(path) != marks.get(path))
+        return {path: values.get(path, _ABSENT) for path in paths}
+
+    def load(self, scheduler: LRScheduler, saved: dict[str, Any]) -> None:
+        scheduler.set_state_dict(copy.deepcopy(saved["state"]))
+        _assign(scheduler, self.decoded(saved))
+
+    def decoded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return {path: _decode(each, self.values.get(path)) for path, each in saved["also"].items()}
+
+    def covers(self, saved: dict[str, Any], path: str, value: object) -> bool:
+        """Whether a new job would get this attribute back."""
+        with suppress(Exception):  # of the user's set_state_dict()
+            self.load(trial := copy.deepcopy(self.copy, dict(self.opaque)), saved)
+            is_shared = _attributes(trial)[path] is value and not isinstance(value, FunctionType)
+            return not is_shared and path not in self.changes(self.scheduler, self.marks_of(trial))
+        return False
+
+    def marks_of(self, scheduler: LRScheduler, is_first: bool = False) -> dict[str, object]:
+        """For each attribute, what changes with its value and is equal for a copy."""
+        places: dict[int, list[object]] = {}
+        for path, each in _schedulers(scheduler):
+            places.setdefault(id(each), [type(each)]).append(path)
+
+        def mark(value: Any, seen: dict[int, tuple[int, object]]) -> object:
+            kind = type(value)
+            if kind in (list, tuple, set):  # JSON makes a list of a tuple
+                items = [mark(each, seen) for each in value]
+                return sorted(items, key=repr) if kind is set else items
+            if isinstance(value, float):
+                return value.hex()
+            if value is None or kind in (bool, int, str, bytes) or issubclass(kind, type):
+                return kind, value
+            if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
+                return value.dtype.str, value.shape, value.tobytes()
+            if id(value) in places or id(value) in seen:
+                return places.get(id(value)) or seen[id(value)][0]
+            seen[id(value)] = len(seen), value
+            if isinstance(value, Iterator) and not _is_output(value):
+                if is_first:  # it may move unseen, so set_state_dict() has to make another
+                    self.opaque[id(value)] = None
+                return object() if is_first else Iterator
+            if isinstance(value, np.random.BitGenerator):  # whatever its seed was
+                return mark(value.state, seen)
+            if isinstance(value, LRScheduler) or not kind.__module__.startswith(_MODEL):
+                with suppress(Exception):  # a function, a lock: each fails in its own way
+                    parts = value.__reduce_ex__(4)
+                    if isinstance(parts, str):  # a global's name
+                        return parts
+                    return mark([*parts[:3], *(list(each or ()) for each in parts[3:5])], seen)
+            if is_first:
+                self.opaque[id(value)] = value
+            return id(value) if id(value) in self.opaque else getattr(value, "__code__", kind)
+
+        return {path: mark(value, {}) for path, value in _attributes(scheduler).items()}
 
 
 def note_scheduler(main: Program) -> None:
     if (scheduler := getattr(main, "lr_scheduler", None)) is not None:
-        start = notes_on(main)["scheduler"] = _Start(scheduler, {}, {})
-        for path, owner, name in _attributes(scheduler):
-            start.marks[path] = _mark(vars(owner)[name])
-            with suppress(TypeError):
-                start.plain[path] = _encode(vars(owner)[name])
+        notes_on(main)["scheduler"] = _Start(scheduler)
 
 
 def rate_name(main: Program) -> str | None:
@@ -50,34 +118,35 @@ def scheduler_state(main: Program) -> dict[str, Any] | None:
     """As JSON values."""
     if (scheduler := getattr(main, "lr_scheduler", None)) is None:
         return None
-    kind, start, changed = type(scheduler).__name__, _start_of(main), {}
-    for path, owner, name in _attributes(scheduler):
-        value = vars(owner)[name]
-        if start.marks.get(path) == _mark(value) and not isinstance(value, Iterator):
-            continue
-        try:
-            changed[path] = _encode(value)
-        except TypeError as error:
-            if start.marks and type(owner).state_dict.__module__.startswith("paddle."):
-                raise CheckpointError(
-                    f"the scheduler {kind} has state in `{path}` that cannot be carried over: "
-                    f"{error}. Give its class a state_dict() and a set_state_dict() that cover "
-                    "it with JSON values."
-                ) from None
+    kind, start = type(scheduler).__name__, _start_of(main)
     try:
         state = json.loads(json.dumps(scheduler.state_dict(), default=lambda each: each.tolist()))
     except (AttributeError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"the state_dict() of the scheduler {kind} must hold only JSON values: {error}."
         ) from None
-    return {"class": kind, "state": state, "also": changed, "variable": rate_name(main)}
+    saved = {"class": kind, "state": state, "also": {}, "variable": rate_name(main)}
+    left_out = []
+    for path, value in start.changes(scheduler, start.marks).items():
+        try:
+            saved["also"][path] = _encode(value, start.values.get(path))
+        except TypeError as error:
+            left_out.append((path, value, error))
+    for path, value, reason in left_out:
+        if not start.covers(saved, path, value):
+            raise CheckpointError(
+                f"the scheduler {kind} has state in `{path}` that cannot be carried over: "
+                f"{reason}. Give its class a state_dict() and a set_state_dict() that cover "
+                "it with JSON values."
+            )
+    return saved
 
 
 def can_restore(main: Program, saved: dict[str, Any]) -> bool:
     """Whether a scheduler of the same class takes this state, and can go on from it."""
     try:
-        also = {path: _decode(each) for path, each in saved["also"].items()}
-    except (LookupError, OverflowError, TypeError, ValueError):
+        also = _start_of(main).decoded(saved)
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         return False
     owners = dict(_schedulers(main.lr_scheduler))
     return (
@@ -88,21 +157,37 @@ def can_restore(main: Program, saved: dict[str, Any]) -> bool:
 
 
 def restore_scheduler(main: Program, saved: dict[str, Any]) -> None:
-    owners = dict(_schedulers(main.lr_scheduler))
-
-    def assign(values: dict[str, Any]) -> None:
-        for path, value in values.items():
-            vars(owners[_owner_of(path)])[path.rpartition(".")[2]] = _decode(value)
-
-    assign(_start_of(main).plain)
-    main.lr_scheduler.set_state_dict(copy.deepcopy(saved["state"]))
-    assign(saved["also"])
+    scheduler, start, plain = main.lr_scheduler, _start_of(main), {}
+    changed = start.changes(scheduler, start.marks)
+    for path in changed:
+        with suppress(TypeError):
+            first = start.values.get(path, _ABSENT)
+            plain[path] = _decode(_encode(first, first), first)
+    _assign(scheduler, plain)
+    start.load(scheduler, saved)
+    if plain.keys() == changed.keys():
+        return
+    # An object may have changed only after the save. It becomes what a new job would have.
+    trial = copy.deepcopy(start.copy, dict(start.opaque))
+    own = {id(each): start.owners[path] for path, each in _schedulers(trial)}
+    kept = list(_schedulers(trial))  # so that their ids stay theirs
+    start.load(trial, saved)
+    values = _attributes(trial)
+    for _ in kept:  # putting back a held scheduler changes what the paths through it mean
+        stale = {
+            path: values.get(path, _ABSENT)
+            for path, value in start.changes(scheduler, start.marks_of(trial)).items()
+            if not isinstance(value, Iterator)
+        }
+        _assign(scheduler, copy.deepcopy(stale, start.opaque | own))
 
 
 def _start_of(main: Program) -> _Start:
     start: _Start | None = notes_on(main).get("scheduler")
-    is_same = start is not None and start.scheduler is main.lr_scheduler
-    return start if start and is_same else _Start(main.lr_scheduler, {}, {})
+    if start is None or start.scheduler is not main.lr_scheduler:
+        start = _Start(main.lr_scheduler)
+        start.marks = {}  # what has changed is unknown, so all counts
+    return start
 
 
 def _inner(value: object) -> dict[str, LRScheduler]:
@@ -119,33 +204,52 @@ def _schedulers(
 ) -> Iterator[tuple[str, LRScheduler]]:
     if all(scheduler is not each for each in outer):
         yield path, scheduler
-        for name, value in vars(scheduler).items():
+        for name, value in _fields(scheduler).items():
             for index, inner in _inner(value).items():
                 yield from _schedulers(inner, f"{path}{name}{index}.", (*outer, scheduler))
 
 
-def _attributes(scheduler: LRScheduler) -> Iterator[tuple[str, LRScheduler, str]]:
-    for path, owner in _schedulers(scheduler):
-        # The optimizer writes `_var_name`.
-        names = (name for name, value in vars(owner).items() if not _inner(value))
-        yield from ((path + name, owner, name) for name in names if name != "_var_name")
+def _slots(owner: LRScheduler) -> list[str]:
+    members = (member for kind in type(owner).__mro__ for member in vars(kind).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _fields(owner: LRScheduler) -> dict[str, Any]:
+    slots = {name: getattr(owner, name) for name in _slots(owner) if hasattr(owner, name)}
+    return vars(owner) | slots
+
+
+def _attributes(scheduler: LRScheduler) -> dict[str, Any]:
+    return {
+        path + name: value
+        for path, owner in _schedulers(scheduler)
+        for name, value in _fields(owner).items()
+        if name != "_var_name"  # the optimizer writes it
+    }
+
+
+def _assign(scheduler: LRScheduler, values: dict[str, Any]) -> None:
+    for path, owner in list(_schedulers(scheduler)):
+        for name in (each.removeprefix(path) for each in values if _owner_of(each) == path):
+            if (value := values[path + name]) is _ABSENT:
+                with suppress(AttributeError):
+                    object.__delattr__(owner, name)
+            elif name in _slots(owner):
+                object.__setattr__(owner, name, value)
+            else:
+                vars(owner)[name] = value
 
 
 def _owner_of(path: str) -> str:
     return "".join(path.rpartition(".")[:2])
 
 
-def _mark(value: object) -> object:
-    """It changes with the value, as far as that can be seen."""
-    with suppress(TypeError):
-        return repr(_encode(value))
-    try:
-        return pickle.dumps(value)
-    except Exception:  # a lambda, a lock, a program: each fails in its own way
-        return id(value)
+def _is_output(value: object) -> bool:
+    return isinstance(value, io.IOBase) and (value.closed or value.writable())
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any, first: Any = None) -> Any:
+    """A defaultdict may keep any factory that the attribute had at first."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -153,13 +257,19 @@ def _encode(value: Any) -> Any:
         return ["array" if kind is np.ndarray else "scalar", value.tolist(), value.dtype.name]
     if kind is deque:
         return ["deque", list(map(_encode, value)), value.maxlen]
+    if value is _ABSENT:
+        return ["absent"]
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        return ["defaultdict", _encode(dict(value)), value.default_factory.__name__]
+    if kind is type(first) is defaultdict and value.default_factory is first.default_factory:
+        return ["defaultdict", _encode(dict(value)), None]
     if kind in _COLLECTIONS.values():
-        items = list(map(_encode, value.items() if kind is dict else value))
+        items = list(map(_encode, value.items() if isinstance(value, dict) else value))
         return [kind.__name__, sorted(items, key=repr) if kind is set else items]
     raise TypeError(f"it holds a {kind.__name__}")
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Any, first: Any = None) -> Any:
     match value:
         case ["array", values, str(dtype)]:
             return np.array(values, dtype)
@@ -167,6 +277,12 @@ def _decode(value: Any) -> Any:
             return np.array(number, dtype)[()]
         case ["deque", list(items), limit]:
             return deque(map(_decode, items), limit)
+        case ["absent"]:
+            return _ABSENT
+        case ["defaultdict", items, name]:
+            return defaultdict(_FACTORIES[name] if name else first.default_factory, _decode(items))
+        case ["Counter", list(items)]:
+            return Counter(dict(map(_decode, items)))
         case [str(kind), list(items)]:
             return _COLLECTIONS[kind](map(_decode, items))
         case list() | dict():
