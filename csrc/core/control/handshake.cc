@@ -107,8 +107,9 @@ std::string explain_refusal(Handshake::State state, const std::string& other, co
   }
   return text(other, " has another key, and was refused. This rank's is from ", key.origin(),
               ". All ranks need the same key: give the machines a shared home, or copy one's key ",
-              "file to ~/.config/paddle-collective/key on the others with `scp -p`, or set ",
-              "PADDLE_COLLECTIVE_KEY to the same value on all.");
+              "file with `scp -p` to ${XDG_CONFIG_HOME:-~/.config}/paddle-collective/key on the ",
+              "others, or set PADDLE_COLLECTIVE_KEY, which overrides the file, to the same value ",
+              "on all.");
 }
 
 }  // namespace pdc
