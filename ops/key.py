@@ -21,10 +21,14 @@ class Key:
 def load() -> Key:
     """The variable's key, or else the user's file's, which is made if there is none."""
     if VARIABLE in os.environ:
-        key = _parse(os.fsencode(os.environ[VARIABLE]), VARIABLE, "Unset it")
-        launcher_logs.blank_out(VARIABLE)
-        return key
+        hide()
+        return _parse(os.fsencode(os.environ[VARIABLE]), VARIABLE, "Unset it")
     return _read(key_file.find_or_make())
+
+
+def hide() -> None:
+    """Take the variable's key out of the launcher's logs, also in a job that never loads it."""
+    launcher_logs.blank_out(VARIABLE)
 
 
 def find() -> Key | None:

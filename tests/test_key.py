@@ -1,7 +1,9 @@
 """Where the job's key comes from, and where it must not go."""
 
+import json
 import multiprocessing
 import os
+import pprint
 import pwd
 import secrets
 import stat
@@ -199,12 +201,46 @@ def test_the_doctor_names_the_keys_origin_but_neither_shows_nor_makes_one(usual,
 
 
 @pytest.mark.parametrize("paddle", ["pir", pytest.param("2.6", marks=pytest.mark.exhaustive)])
-def test_a_job_leaves_the_key_in_no_file_and_no_program(tmp_path, paddle):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_job_leaves_the_key_in_no_file_and_no_program(tmp_path, paddle, ranks):
     # The launcher escapes the quotes and the backslash in two ways.
     env = {key.VARIABLE: f"{SECRET}'\"\\é\n", "PADDLE_COLLECTIVE_TIMELINE": str(tmp_path / "trace")}
     script = [TESTS / "worker.py", tmp_path, "launched.write_everything", "{}"]
-    logs = fleetrun(2, tmp_path, *script, python=PADDLES[paddle][0], env=env)
+    logs = fleetrun(ranks, tmp_path, *script, python=PADDLES[paddle][0], env=env)
     assert f"fleetrun wrote {key.VARIABLE} to files in" in "".join(logs)
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert {"log", "trace", "saved"} <= {path.relative_to(tmp_path).parts[0] for path in files}
+    written = {path.relative_to(tmp_path).parts[0] for path in files}
+    assert {"log", "saved"} <= written
+    assert "trace" in written or ranks == 1
     assert [path for path, content in files.items() if SECRET.encode() in content] == []
+
+
+@pytest.mark.parametrize("now", [SECRET, "1", ""])
+@pytest.mark.parametrize("earlier", [SECRET, "hunter2'\"\\, hunter2" * 9])
+def test_earlier_jobs_logs_lose_their_keys_and_nothing_else(
+    tmp_path, monkeypatch, capsys, now, earlier
+):
+    env = {key.VARIABLE: earlier, "RANK": "1"}
+    logs = {
+        "default.abcdef.log": f"environ({env})",
+        "backup_env.7.json": json.dumps(env, indent=4),
+        "envlog.6": pprint.pformat(env),
+        "envlog.7": f"{key.VARIABLE}={earlier}\nRANK=1\n",
+    }
+    for name, text in logs.items():
+        (tmp_path / name).write_text(text)
+    for name, value in {
+        key.VARIABLE: now,
+        "PADDLE_LOG_DIR": tmp_path,
+        "POD_NAME": "uvwxyz",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    key.hide()
+    key.hide()
+    assert capsys.readouterr().err.count("has now been overwritten") == 1
+    for name, text in logs.items():
+        left = (tmp_path / name).read_text()
+        assert SECRET not in left
+        assert "hunter2" not in left
+        assert left.endswith(text[text.index("RANK") :])
+    assert json.loads((tmp_path / "backup_env.7.json").read_text()).keys() == env.keys()
