@@ -216,7 +216,7 @@ def _slots(owner: LRScheduler) -> list[str]:
 
 def _fields(owner: LRScheduler) -> dict[str, Any]:
     slots = {name: getattr(owner, name) for name in _slots(owner) if hasattr(owner, name)}
-    return vars(owner) | slots
+    return {**vars(owner), **slots}
 
 
 def _attributes(scheduler: LRScheduler) -> dict[str, Any]:
