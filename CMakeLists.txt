@@ -59,5 +59,8 @@ else()
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
   # For an OpenSSL outside the system's folders.
   set_target_properties(paddle_collective_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core
+                    PYTHON_PATH $<TARGET_FILE_DIR:_core>)
   install(TARGETS _core paddle_collective_core LIBRARY DESTINATION .)
+  install(FILES ${CMAKE_BINARY_DIR}/_core.pyi DESTINATION .)
 endif()

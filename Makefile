@@ -42,7 +42,7 @@ device-test: $(INSTALLED) $(GPU_VENV)/installed
 
 # These need a GPU, nvcc and CMake, but no network and no Paddle. The benchmark needs PyTorch.
 gpu-test: a-gpu build/gpu/tests
-	$(PYTHON) tests/gpu_runner.py build/gpu/tests $(ARGS)
+	$(PYTHON) tests/support/gpu_runner.py build/gpu/tests $(ARGS)
 
 gpu-bench: a-gpu cuda-torch build/gpu/binding.so
 	$(PYTHON) benchmarks/gpu_kernels.py build/gpu/binding.so $(ARGS)
@@ -64,8 +64,9 @@ lint: $(INSTALLED)
 	ruff check .
 	ruff format --check .
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	mkdir -p build/mypy/paddle_collective
-	ln -sfn -t build/mypy/paddle_collective $(CURDIR)/transpiler $(CURDIR)/ops $(CURDIR)/tools
+	rm -rf build/mypy/paddle_collective && mkdir -p build/mypy/paddle_collective
+	cp -r transpiler ops tools build/mypy/paddle_collective
+	cp $(VENV)/lib/*/site-packages/paddle_collective/ops/_core.pyi build/mypy/paddle_collective/ops
 	cd build/mypy && mypy --config-file $(CURDIR)/pyproject.toml --explicit-package-bases paddle_collective
 
 format: $(INSTALLED)
@@ -96,7 +97,7 @@ $(GPU_VENV)/dependencies: PADDLE := paddlepaddle-gpu==2.6.2 scikit-learn \
 $(OLD_VENV)/dependencies $(GPU_VENV)/dependencies: $(VENV)/dependencies
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(PADDLE) 'numpy<2' 'protobuf<7' setuptools filelock platformdirs \
-	  safetensors tqdm xxhash
+	  msgspec safetensors tqdm xxhash
 	touch $@
 
 $(VENV)/%/installed: $(VENV)/%/dependencies $(INSTALLED)

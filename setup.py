@@ -53,7 +53,7 @@ setup(
     package_dir={**FOLDERS, SHIM_SOURCES: "csrc"},
     include_package_data=False,
     package_data={
-        "": ["py.typed", "*.pyi"],
+        "": ["py.typed"],
         SHIM_SOURCES: ["**/*.h", "paddle/**/*.cc", "cuda/**/*.cu", "cuda/*.options"],
     },
     ext_modules=[Extension("paddle_collective.ops._core", sources=[])],

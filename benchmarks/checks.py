@@ -44,7 +44,7 @@ def _guard_of(step) -> Callable[[], None]:
 
 def _sample_of(step) -> Callable[[], None]:
     scope, plan = step.keywords["scope"], step.plan
-    tensors = [scope.find_var(name).get_tensor() for name in plan._decisions.watched]
+    tensors = [scope.find_var(name).get_tensor() for name in plan.spec.state.watched]
     data = (ctypes.c_void_p * len(tensors))(*(each._ptr() for each in tensors))
     sizes = (ctypes.c_size_t * len(tensors))(*(np.array(each).nbytes for each in tensors))
     counts = tuple(map(ctypes.c_size_t, (len(tensors), len(plan.buckets))))

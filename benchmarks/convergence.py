@@ -11,7 +11,8 @@ from unittest import mock
 from pair import Pair, verdict
 
 from paddle_collective.tools.timeline.traces import Channel, find_runs, read_trace
-from paddle_collective.transpiler.compression import Codec
+from paddle_collective.transpiler.codecs import OneBit
+from paddle_collective.transpiler.codecs.packing import packed_bytes
 from paddle_collective.transpiler.ir.graph import TensorType
 
 SEEDS = (0, 1, 2)
@@ -34,7 +35,7 @@ def _times_fewer_bytes(channel: Channel) -> float:
     """Than without a codec, in a run's steps after the warm-up. Exact transfers count in full."""
     shapes = re.findall(r"float32(\[.*\]) \(trained\)", "\n".join(channel.terms))
     types = [TensorType("float32", tuple(json.loads(shape))) for shape in shapes]
-    share = Codec("onebit").packed_bytes(types) / sum(each.nbytes for each in types)
+    share = packed_bytes(OneBit(), types) / sum(each.nbytes for each in types)
     signs = [each for each in channel.collectives if each.name == "compressed_all_reduce"]
     exact = [each for each in channel.collectives if each.name == "all_reduce"]
     # A stale tensor may go before the first signs, so the warm-up ends where their step begins.

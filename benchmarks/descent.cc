@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/sharding/shard.h"
+#include "core/algorithms/sharded_optimizer/shard.h"
 #include "core/swap/swap_file.h"
 
 extern "C" void adam(int step, char* gradient, char* parameter, char* first, char* second,

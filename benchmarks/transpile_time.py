@@ -12,8 +12,8 @@ def _seconds(parameters: int) -> float:
     import paddle
     from paddle_steps import static_programs
 
-    from paddle_collective.ops.loader import load_ops
     from paddle_collective.transpiler import GradAllReduce
+    from paddle_collective.transpiler.ir.own_ops import load_ops
 
     load_ops()
     workload = Workload(8, (8,) * (parameters // 2) + (CLASSES,))

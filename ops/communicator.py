@@ -9,7 +9,7 @@ from . import arrays, settings
 from ._core import Session, onebit_chunk
 from .cluster import Cluster, whole_number
 from .exiting import leave_jobs_at_exit
-from .loader import load_ops
+from .loader import load_shim
 
 Array = Any  # a NumPy array or a Paddle tensor
 
@@ -54,12 +54,13 @@ class Communicator:
             raise ValueError(f'backend="{chosen}" serves only programs. Use auto, shm or gloo.')
         groups = settings.memory_groups(chosen, cluster)
         if any(groups):
-            load_ops()  # for Gloo
+            load_shim()  # for Gloo
         leave_jobs_at_exit()
-        session = Session.open(cluster.rank, cluster.endpoints, cluster.job_id, groups, seconds)
+        job = cluster.rank, cluster.endpoints, cluster.job_id
+        session = Session.open(*job, groups, settings.TRANSPORT, seconds)
         self._begin(session, cluster.rank, cluster.size)
 
-    def _begin(self, session: Session, rank: int, size: int) -> None:
+    def _begin(self, session: Any, rank: int, size: int) -> None:
         self._session, self._rank, self._size = session, rank, size
 
     @classmethod

@@ -15,9 +15,8 @@ from .loader import (
     BuildError,
     Recipe,
     build,
-    build_shim,
     command_in,
-    load_ops,
+    load_shim,
     paddle_arguments,
     warning_arguments,
 )
@@ -47,7 +46,7 @@ def place_of(thread: int, threads: int) -> Any:
 @functools.cache
 def load_gpu_ops() -> None:
     """Let the `pdc_*` ops take tensors on a GPU."""
-    load_ops()
+    shim = load_shim()
     find = ctypes.CDLL(str(build_gpu_ops())).pdc_gpu_support
     find.restype = ctypes.c_void_p
     if not (support := find()):
@@ -55,7 +54,7 @@ def load_gpu_ops() -> None:
             "this Paddle lacks the CUDA functions that the nccl backend calls. Install "
             'paddlepaddle-gpu, or use backend="paddle".'
         )
-    ctypes.CDLL(str(build_shim())).pdc_use_gpu_support(ctypes.c_void_p(support))
+    shim.pdc_use_gpu_support(ctypes.c_void_p(support))
 
 
 def build_gpu_ops() -> Path:

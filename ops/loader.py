@@ -1,13 +1,16 @@
 """Compiles the custom ops against the installed Paddle, once, and registers them."""
 
+import ctypes
 import functools
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,10 +38,17 @@ class Recipe(NamedTuple):
 
 
 @functools.cache
-def load_ops() -> None:
-    """Make the `pdc_*` ops known to Paddle."""
+def load_shim() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build_shim()))
+
+
+def register_ops(declared: Iterable[tuple[str, bool, Sequence[str]]]) -> None:
+    """Make the shim's ops known to Paddle, with those that its `pdc_declare_op` makes of these."""
     from paddle.utils.cpp_extension import extension_utils
 
+    for type_, writes, numbers in declared:
+        names = (ctypes.c_char_p * len(numbers))(*map(str.encode, numbers))
+        load_shim().pdc_declare_op(type_.encode(), writes, len(numbers), names)
     extension_utils.load_op_meta_info_and_register_op(str(build_shim()))
 
 
@@ -88,7 +98,7 @@ def cached_path(recipe: Recipe) -> Path:
         os.environ.get("PADDLE_COLLECTIVE_CACHE")
         or platformdirs.user_cache_dir("paddle-collective")
     ).absolute()
-    return cache / f"{recipe.name}-{_cache_key([*recipe.arguments, recipe.variant])}.so"
+    return cache / f"{recipe.name}-{_cache_key(recipe)}.so"
 
 
 def build(recipe: Recipe) -> Path:
@@ -139,21 +149,29 @@ def paddle_arguments() -> tuple[list[str], list[str]]:
         *(f"-I{SOURCES}", f"-I{SOURCES / 'paddle'}"),
         *("-isystem", str(root / "include"), "-isystem", str(root / "include/third_party")),
     ]
+    # With no run path: whoever loads the result has imported all of these.
     return compiling, [
         *(f"-L{folder}" for folder in folders),
-        *(word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")),
         *("-l:libpaddle.so", *(f"-l{name}" for name in libraries), "-lpaddle_collective_core"),
         *("-Xlinker", "--no-undefined"),
     ]
 
 
-def _cache_key(arguments: list[str]) -> str:
+def _cache_key(recipe: Recipe) -> str:
+    """Of all that goes into the library, but not of where we or Paddle are installed."""
     import paddle
 
-    digest = hashlib.sha256(repr((paddle.__version__, paddle.version.commit, arguments)).encode())
-    for source in sorted(SOURCES.rglob("*")):
-        if source.is_file():
-            digest.update(source.read_bytes())
+    root = Path(paddle.__file__).parent
+    build = paddle.__version__, paddle.version.commit, (root / "base/libpaddle.so").stat().st_size
+    words = [each.replace(str(root), "").replace(str(_PACKAGE), "") for each in recipe.arguments]
+    digest = hashlib.sha256(repr((build, words, recipe.variant)).encode())
+    folders = [Path(each[2:]) for each in recipe.arguments if each.startswith("-I")]
+    files = [Path(each) for each in recipe.arguments if os.path.isfile(each)]
+    for file in files:  # which grows by what they include
+        digest.update(text := file.read_bytes())
+        for name in re.findall(r'^#include ["<](.+)[">]', text.decode(), re.MULTILINE):
+            found = (folder.joinpath(name).resolve() for folder in (file.parent, *folders))
+            files += [each for each in found if each not in files and each.is_file()]
     return digest.hexdigest()[:16]
 
 

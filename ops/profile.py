@@ -2,11 +2,13 @@
 
 import itertools
 import json
-import math
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from .cluster import MAX_RANKS
 
@@ -15,30 +17,31 @@ VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 # What plans and predictions are made from. A profile may hold more.
 NEEDED = ("all_reduce", "all_gather")
+_UpToOne = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
 class Curve:
     """One collective's times on a ladder of sizes. A size is that of its larger buffer."""
 
-    bytes: tuple[int, ...]
-    seconds: tuple[float, ...]
+    bytes: tuple[Annotated[int, Meta(ge=0, le=2**48)], ...]
+    seconds: tuple[Annotated[float, Meta(ge=1e-12, le=1e6)], ...]
 
 
 @dataclass(frozen=True)
 class Machine:
     """How fast one rank computes, which decides how much of a transfer it can hide."""
 
-    op_seconds: float  # the executor's, for an op with nothing to do
-    multiply_add_seconds: float
-    byte_seconds: float  # to write a byte of gradient, and again to update by it
-    busy: float  # the part of a transfer's time that is lost to computing, from 0 to 1
+    op_seconds: _UpToOne  # the executor's, for an op with nothing to do
+    multiply_add_seconds: _UpToOne
+    byte_seconds: _UpToOne  # to write a byte of gradient, and again to update by it
+    busy: _UpToOne  # the part of a transfer's time that is lost to computing, from 0 to 1
 
 
 @dataclass(frozen=True)
 class Profile:
-    ranks: int
-    hosts: int  # with Gloo alone, each rank counts as one
+    ranks: Annotated[int, Meta(ge=2, le=MAX_RANKS)]
+    hosts: Annotated[int, Meta(ge=1)]  # with Gloo alone, each rank counts as one
     machine: Machine
     collectives: dict[str, Curve]
 
@@ -69,45 +72,20 @@ class Profile:
 
 
 def _parse(document: Any) -> Profile:
-    if _field(document, "format") != FORMAT:
-        raise ValueError(f'its "format" is not "{FORMAT}"')
-    if (version := _field(document, "version")) != VERSION:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it has no "format" of "{FORMAT}"')
+    if (version := document.get("version")) != VERSION:
         raise ValueError(
             f"it has version {version!r:.40}, and this release reads version {VERSION}"
         )
-    ranks = _number(_field(document, "ranks"), "ranks", 2, MAX_RANKS, whole=True)
-    hosts = _number(_field(document, "hosts"), "hosts", 1, ranks, whole=True)
-    given = _field(document, "machine")
-    machine = Machine(*(_number(_field(given, f.name), f.name, 0, 1) for f in fields(Machine)))
-    curves = _field(document, "collectives")
-    for name in NEEDED:
-        _field(curves, name)
-    return Profile(
-        ranks, hosts, machine, {name: _curve(curves[name], name[:40]) for name in curves}
-    )
-
-
-def _curve(given: Any, name: str) -> Curve:
-    sizes, times = _field(given, "bytes"), _field(given, "seconds")
-    if not (isinstance(sizes, list) and isinstance(times, list) and len(sizes) == len(times) >= 2):
-        raise ValueError(f"{name} needs as many seconds as bytes, and two or more of each")
-    curve = Curve(
-        tuple(_number(size, f"each size of {name}", 0, 2**48, whole=True) for size in sizes),
-        tuple(_number(time, f"each time of {name}", 1e-12, 1e6) for time in times),
-    )
-    if any(smaller >= larger for smaller, larger in itertools.pairwise(curve.bytes)):
-        raise ValueError(f"the sizes of {name} must rise")
-    return curve
-
-
-def _field(holder: Any, key: str) -> Any:
-    if not isinstance(holder, dict) or key not in holder:
-        raise ValueError(f'it has no "{key}"')
-    return holder[key]
-
-
-def _number(value: Any, name: str, low: float, high: float, *, whole: bool = False) -> Any:
-    if type(value) in (int, float) and low <= value <= high and (not whole or value % 1 == 0):
-        return math.floor(value) if whole else value
-    kind = "whole number" if whole else "number"
-    raise ValueError(f"{name} must be a {kind} from {low:g} to {high:g}, not {value!r:.40}")
+    profile = msgspec.convert(document, Profile, strict=False)  # its errors are ValueErrors
+    if profile.hosts > profile.ranks or not profile.collectives.keys() >= {*NEEDED}:
+        raise ValueError(
+            f"it needs no more hosts than ranks, and curves for {' and '.join(NEEDED)}"
+        )
+    for name, curve in profile.collectives.items():
+        if not len(curve.bytes) == len(curve.seconds) >= 2:
+            raise ValueError(f"{name:.40} needs as many seconds as bytes, and two or more of each")
+        if any(smaller >= larger for smaller, larger in itertools.pairwise(curve.bytes)):
+            raise ValueError(f"the sizes of {name:.40} must rise")
+    return profile

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from .cluster import Cluster, whole_number
 
 BACKENDS = ("auto", "shm", "gloo", "nccl", "paddle")
+TRANSPORT = "gloo"  # between hosts, from the table of csrc/core/transport
 DEFAULT_TIMEOUT = 600.0
 MAX_THREADS = 256
 

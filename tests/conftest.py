@@ -5,7 +5,7 @@ import platformdirs
 import pytest
 from hypothesis import Phase, settings
 
-from paddle_collective.ops.loader import load_ops
+from paddle_collective.transpiler.ir.own_ops import load_ops
 
 # No shrinking: an example builds whole programs, and shrinking one takes minutes.
 settings.register_profile(

@@ -10,7 +10,7 @@ It prints the path of each library. Training with the same PADDLE_COLLECTIVE_CAC
 import argparse
 import sys
 
-from ..ops.loader import build_shim, load_ops
+from ..ops.loader import build_shim
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..transpiler.ir.own_ops import load_ops
+
     load_ops()  # a shim that Paddle cannot load should fail here, and not in the job
     print(build_shim(), flush=True)
     if arguments.gpu:

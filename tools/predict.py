@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile", type=Path, help=f"default: {PROFILE_VARIABLE}")
     add("--latency", help="of one message, such as 50us")
     add("--bandwidth", help="of one host in each direction, such as 10Gbit or 1.25GB/s")
-    add("--k-steps", default=16, help="LocalSGD's steps between meetings (default: %(default)s)")
+    add("--k-steps", default=16, help="LocalSGD's steps between averages (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     k_steps = whole_number("--k-steps", arguments.k_steps, 1, 2**31 - 1)
     # Paddle takes seconds to import, so this comes after the checks.
     from .. import transpiler
+    from ..transpiler.frontends.prediction import predict
     from ..transpiler.ir.saved import find_saved, read_saved
-    from ..transpiler.prediction import predict
 
     rewriters = {
         ("GradAllReduce", ""): transpiler.GradAllReduce(),

@@ -1,19 +1,19 @@
 """Rewrites a single-process static Paddle program into a data-parallel one."""
 
 from . import static
-from .compression import OneBit, PowerSGD, TopK
+from .codecs import OneBit, PowerSGD, TopK
 from .errors import CheckpointError, TranspileError
-from .fleet import distributed_optimizer, patch_fleet
-from .plan import Plan
+from .frontends.fleet import distributed_optimizer, patch_fleet
 from .rewriters.collective import Collective
-from .rewriters.grad_all_reduce import GradAllReduce
-from .rewriters.local_sgd import LocalSGD
+from .rewriters.grad_all_reduce.rewriter import GradAllReduce
+from .rewriters.local_sgd.rewriter import LocalSGD
+from .rewriters.multi_thread import MultiThread, SingleProcessMultiThread
 from .rewriters.one_bit_adam import OneBitAdam
-from .rewriters.sharded_optimizer import ShardedOptimizer
-from .rewriters.threads import MultiThread, SingleProcessMultiThread
+from .rewriters.sharded_optimizer.rewriter import ShardedOptimizer
 from .runtime.between_steps import broadcast_parameters, synchronize
 from .runtime.checkpoint import load_checkpoint, save_checkpoint
 from .runtime.join import join
+from .runtime.plan import Plan
 from .runtime.plans import plan_of
 from .runtime.replicas import Replicas
 

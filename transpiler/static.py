@@ -14,12 +14,12 @@ from ..ops.arrays import require_dtype
 from ..ops.cluster import Cluster, under_launcher, whole_number
 from ..ops.communicator import REDUCTIONS
 from ..ops.exiting import leave_jobs_at_exit
-from ..ops.loader import load_ops
 from .errors import TranspileError, checking_arguments
-from .ir import Adapter, adapter_for
+from .ir import Adapter, adapter_for, own_ops
 from .ir.graph import TensorType
-from .ir.writer import COUNTER, STATIC_HANDLE, OpType, Writer
-from .lowering.lowering import handle_name, require_static_support
+from .ir.writer import COUNTER, STATIC_HANDLE, Writer
+from .plan.refusals import require_static_collectives
+from .rewrite.emitter import handle_name
 from .runtime.plans import live_plans
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
@@ -27,31 +27,31 @@ __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatte
 
 def all_reduce(x: Any, op: str = "sum") -> Any:
     """The "sum", "mean", "prod", "min" or "max" of `x` over ranks."""
-    return add_collective(OpType.STATIC_ALL_REDUCE, x, op=op)
+    return add_collective(own_ops.STATIC_ALL_REDUCE, x, op=op)
 
 
 def broadcast(x: Any, root: int = 0) -> Any:
     """The root's `x`. Every rank's must have the same shape."""
-    return add_collective(OpType.STATIC_BROADCAST, x, root=root)
+    return add_collective(own_ops.STATIC_BROADCAST, x, root=root)
 
 
 def all_gather(x: Any) -> Any:
     """All ranks' `x`, in the shape `(ranks, *x.shape)`."""
-    return add_collective(OpType.STATIC_ALL_GATHER, x)
+    return add_collective(own_ops.STATIC_ALL_GATHER, x)
 
 
 def reduce_scatter(x: Any, op: str = "sum") -> Any:
     """This rank's part of `all_reduce(x, op)`, which is split evenly along axis 0."""
-    return add_collective(OpType.STATIC_REDUCE_SCATTER, x, op=op)
+    return add_collective(own_ops.STATIC_REDUCE_SCATTER, x, op=op)
 
 
 def all_to_all(x: Any) -> Any:
     """Split `x` evenly along axis 0, and return each rank's part for this one, in rank order."""
-    return add_collective(OpType.STATIC_ALL_TO_ALL, x)
+    return add_collective(own_ops.STATIC_ALL_TO_ALL, x)
 
 
 def add_collective(
-    type_: OpType, x: Any, op: str = "sum", root: int = 0, cluster: Cluster | None = None
+    type_: own_ops.OwnOp, x: Any, op: str = "sum", root: int = 0, cluster: Cluster | None = None
 ) -> Any:
     """`cluster` defaults to the launcher's."""
     if paddle.in_dynamic_mode():
@@ -76,7 +76,7 @@ def add_collective(
         cluster = cluster or Cluster.describe()
         require_dtype(given.dtype, "x")
         attributes = {"ranks": cluster.size, "op": REDUCTIONS[op], "root": -1}
-        if type_ is OpType.STATIC_BROADCAST:
+        if type_ is own_ops.STATIC_BROADCAST:
             attributes["root"] = whole_number("root", root, 0, cluster.size - 1)
     if attributes["op"] == REDUCTIONS["mean"] and not given.is_float:
         raise TranspileError(f'op="mean" needs floats, not {given.dtype}. Cast x, or use "sum".')
@@ -88,14 +88,14 @@ def add_collective(
     with ir.writing(main) as writer:
         handle = writer.from_scope(STATIC_HANDLE, COUNTER)
         for name in earlier:
-            writer.custom(OpType.FENCE, writer.from_scope(name, COUNTER), handle)
+            writer.custom(own_ops.FENCE, writer.from_scope(name, COUNTER), handle)
         return writer.static_collective(type_, handle, x, result, **attributes)
 
 
-def _result_shape(type_: OpType, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
-    if type_ is OpType.STATIC_ALL_GATHER:
+def _result_shape(type_: own_ops.OwnOp, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+    if type_ is own_ops.STATIC_ALL_GATHER:
         return (ranks, *shape)
-    if type_ not in (OpType.STATIC_REDUCE_SCATTER, OpType.STATIC_ALL_TO_ALL):
+    if type_ not in (own_ops.STATIC_REDUCE_SCATTER, own_ops.STATIC_ALL_TO_ALL):
         return shape
     if not shape:
         raise TranspileError("x is split along axis 0, so it needs an axis.")
@@ -103,18 +103,18 @@ def _result_shape(type_: OpType, shape: tuple[int, ...], ranks: int) -> tuple[in
         raise TranspileError(
             f"x has {shape[0]} rows, which cannot be split evenly among {ranks} ranks. Pad it."
         )
-    return shape if type_ is OpType.STATIC_ALL_TO_ALL else (shape[0] // ranks, *shape[1:])
+    return shape if type_ is own_ops.STATIC_ALL_TO_ALL else (shape[0] // ranks, *shape[1:])
 
 
 def _handles_of_plans(writer: Writer) -> list[str]:
     """Of those that have been applied to the program. Their ops must come before the new one."""
     names = []
     for plan in live_plans():
-        if plan._key is None:
+        if plan.key is None:
             continue
-        if writer.uses(handle_name(plan._key)) or writer.program is plan.main_program:
-            require_static_support(plan._decisions)
-            names.append(handle_name(plan._key))
+        if writer.uses(handle_name(plan.key)) or writer.program is plan.main_program:
+            require_static_collectives(plan.spec)
+            names.append(handle_name(plan.key))
     return names
 
 
@@ -123,17 +123,18 @@ def _join_at_startup(ir: Adapter, cluster: Cluster) -> None:
     with checking_arguments():
         groups = settings.memory_groups(settings.choose_backend(None), cluster)
         timeout = settings.choose_timeout(None)
-    load_ops()
+    own_ops.load_ops()
     leave_jobs_at_exit()
     if STATIC_HANDLE in ir.initialised_by(startup):
         return
     with ir.writing(startup) as writer:
         writer.comm_init(
-            OpType.STATIC_INIT,
+            own_ops.STATIC_INIT,
             STATIC_HANDLE,
             rank=cluster.rank,
             endpoints=list(cluster.endpoints),
             job_id=cluster.job_id,
             host_of=list(groups),
+            transport=settings.TRANSPORT,
             timeout=timeout,
         )

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/collectives/transport.h"
+#include "core/transport/transport.h"
 #include "paddle/phi/core/distributed/gloo_comm_context.h"
 
 namespace pdc {

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 #include "core/base/error.h"
-#include "core/group/open.h"
 #include "gloo_context.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 
@@ -104,13 +103,10 @@ class GlooTransport : public Transport {
   bool aborted_ = false;
 };
 
-[[maybe_unused]] const bool kOffered = (network() = connect_gloo, true);
+[[maybe_unused]] const bool kHasGloo = transports().add(
+    "gloo", [](const TransportSetup& setup) { return std::make_unique<GlooTransport>(setup); });
 
 }  // namespace
-
-std::unique_ptr<Transport> connect_gloo(const TransportSetup& setup) {
-  return std::make_unique<GlooTransport>(setup);
-}
 
 TransportFactory connect_paddle_ring(const std::string& ring, const Job& job, Seconds timeout) {
   static const std::string only_job = job.identity();

@@ -2,7 +2,7 @@
 // and only a job under the nccl backend loads.
 #pragma once
 
-#include "core/training/engine.h"
+#include "core/device/device.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace pdc {
@@ -11,7 +11,7 @@ struct GpuSupport {
   int (*device_of)(const paddle::Tensor& tensor);  // or Tensor::kHost
   phi::Place (*place_of)(int device);
   // For the GPU of the executor that calls.
-  std::unique_ptr<Engine> (*make_engine)(Seat& seat, int buckets);
+  std::unique_ptr<Device> (*make_device)(HostGroup& host);
 };
 
 inline const GpuSupport* gpu_support = nullptr;

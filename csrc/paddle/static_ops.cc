@@ -1,9 +1,9 @@
 // The collectives that users put in their own programs. Each makes a new tensor, and takes the
-// handle of a Group in place, which keeps them in program order.
+// handle of a ProcessGroup in place, which keeps them in program order.
 #include <numeric>
 
-#include "core/group/open.h"
-#include "core/group/operations.h"
+#include "core/process_group/operations.h"
+#include "core/process_group/process_group.h"
 #include "op_tools.h"
 
 namespace pdc::static_ops {
@@ -15,10 +15,11 @@ using Shape = std::vector<int64_t>;
 std::vector<paddle::Tensor> init(const paddle::optional<paddle::Tensor>& /*after*/, int rank,
                                  const std::vector<std::string>& endpoints,
                                  const std::string& job_id, const std::vector<int>& host_of,
-                                 float timeout) {
+                                 const std::string& transport, float timeout) {
   return {reporting([&] {
-    auto group = open_group({rank, endpoints, job_id}, host_of, Seconds(timeout), Kind::kInit);
-    return owning_handle(keep_group(std::move(group)), drop_group);
+    auto group =
+        open_group({rank, endpoints, job_id}, host_of, transport, Seconds(timeout), Kind::kInit);
+    return owning_handle(open_handle(std::move(group)));
   })};
 }
 
@@ -46,7 +47,7 @@ Shape result_shape(Kind kind, Shape shape, int ranks) {
   return shape;
 }
 
-paddle::Tensor compute(Group& group, Call call, const paddle::Tensor& x) {
+paddle::Tensor compute(ProcessGroup& group, Call call, const paddle::Tensor& x) {
   const bool is_split = call.kind == Kind::kReduceScatter || call.kind == Kind::kAllToAll;
   if (is_split && x.shape().at(0) % group.size() != 0) {
     throw CommunicationError(text("in static.", call.label(), ", rank ", group.rank(), " has ",
@@ -57,7 +58,7 @@ paddle::Tensor compute(Group& group, Call call, const paddle::Tensor& x) {
   call.count = x.numel() / (is_split ? group.size() : 1);
   const Shape shape = result_shape(call.kind, x.shape(), group.size());
   const int64_t elements = std::accumulate(shape.begin(), shape.end(), 1L, std::multiplies());
-  const Tensor in = core_tensors({x})[0];
+  const Tensor in = core_tensor(x);
   const Tensor out = new_tensor(elements * size_of(call.dtype), call.dtype);
   const Operation operation{call, {in.data, in.bytes}, {out.data, out.bytes}};
   if (call.kind == Kind::kAllReduce || call.source() == group.rank()) {
@@ -73,7 +74,12 @@ template <Kind kKind>
 std::vector<paddle::Tensor> collective(paddle::Tensor& handle, const paddle::Tensor& x,
                                        int /*ranks*/, int op, int root) {
   return {reporting([&] {
-    const auto group = find_group(number_in(handle));
+    const auto group = std::static_pointer_cast<ProcessGroup>(find_handle(number_in(handle)));
+    if (!group) {
+      throw CommunicationError(
+          "the startup program has not run in this scope since the first static collective was "
+          "added. Build the program first, and then run its startup program on every rank.");
+    }
     try {
       return compute(*group, {kKind, DType::kByte, root, -1, static_cast<Op>(op)}, x);
     } catch (const std::exception& error) {
@@ -112,7 +118,7 @@ PD_BUILD_OP(pdc_static_init)
     .Inputs({paddle::Optional("After")})
     .Outputs({"Handle"})
     .Attrs({"rank: int", "endpoints: std::vector<std::string>", "job_id: std::string",
-            "host_of: std::vector<int>", "timeout: float"})
+            "host_of: std::vector<int>", "transport: std::string", "timeout: float"})
     .SetKernelFn(PD_KERNEL(pdc::static_ops::init))
     .SetInferShapeFn(pdc::one_value)
     .SetInferDtypeFn(pdc::of_type<phi::DataType::INT64>);

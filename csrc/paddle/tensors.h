@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/base/error.h"
-#include "core/training/tensor.h"
+#include "core/base/tensor.h"
 #include "gpu_support.h"
 #include "paddle/phi/api/include/tensor.h"
 #include "paddle/phi/api/include/tensor_utils.h"
@@ -63,29 +63,22 @@ inline DType core_dtype(phi::DataType dtype) {
       "the device before transpile() and use backend=\"auto\".");
 }
 
-// They may be on the host, or on that device.
-inline std::vector<Tensor> core_tensors(const std::vector<paddle::Tensor>& tensors,
-                                        int device = Tensor::kHost) {
-  std::vector<Tensor> views;
-  views.reserve(tensors.size());
-  for (const paddle::Tensor& tensor : tensors) {
-    phi::DenseTensor& values = dense(tensor);
-    Tensor view{nullptr, 0, core_dtype(values.dtype()), holder_of(tensor)};
-    if (values.numel() != 0) {
-      if (!values.initialized()) {
-        throw CommunicationError(
-            "a tensor that is to be sent has no value. Run the startup program first, and load "
-            "whatever it does not initialise.");
-      }
-      if (device != Tensor::kHost) view.device = gpu_support->device_of(tensor);
-      const bool is_near = view.device == Tensor::kHost ? tensor.is_cpu() : view.device == device;
-      if (!is_near || !values.meta().is_contiguous()) refuse_place(device);
-      view.data = static_cast<char*>(values.data());
-      view.bytes = values.numel() * phi::SizeOf(values.dtype());
-    }
-    views.push_back(std::move(view));
+// It may be on the host, or on that device.
+inline Tensor core_tensor(const paddle::Tensor& tensor, int device = Tensor::kHost) {
+  phi::DenseTensor& values = dense(tensor);
+  Tensor view{nullptr, 0, core_dtype(values.dtype()), holder_of(tensor)};
+  if (values.numel() == 0) return view;
+  if (!values.initialized()) {
+    throw CommunicationError(
+        "a tensor that is to be sent has no value. Run the startup program first, and load "
+        "whatever it does not initialise.");
   }
-  return views;
+  if (device != Tensor::kHost) view.device = gpu_support->device_of(tensor);
+  const bool is_near = view.device == Tensor::kHost ? tensor.is_cpu() : view.device == device;
+  if (!is_near || !values.meta().is_contiguous()) refuse_place(device);
+  view.data = static_cast<char*>(values.data());
+  view.bytes = values.numel() * phi::SizeOf(values.dtype());
+  return view;
 }
 
 // The owner goes just before the tensor's memory.

@@ -1,6 +1,4 @@
 // Checks the arguments of each collective, and finds the shape of its result.
-#include "python/communicator.h"
-
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -9,7 +7,8 @@
 
 #include "core/base/error.h"
 #include "core/codecs/onebit_mean.h"
-#include "core/group/open.h"
+#include "core/process_group/process_group.h"
+#include "python/module.h"
 #include "python/session.h"
 
 namespace pdc::python {
@@ -140,13 +139,14 @@ nb::object barrier(Session& session, bool later) {
 nb::object send(Session& session, nb::handle a, int peer, int64_t tag, bool later) {
   Array data(a, Use::kRead, "a");
   const auto group = session.group();
-  return session.post(group->lane(group->rank(), peer), tag, std::move(data), nb::none(), later);
+  return session.post(group->messages(group->rank(), peer), tag, std::move(data), nb::none(),
+                      later);
 }
 
 nb::object receive(Session& session, nb::handle out, int peer, int64_t tag, bool later) {
   Array data(out, Use::kWrite, "out");
   const auto group = session.group();
-  return session.post(group->lane(peer, group->rank()), tag, std::move(data), out, later);
+  return session.post(group->messages(peer, group->rank()), tag, std::move(data), out, later);
 }
 
 std::unique_ptr<Session> subgroup(Session& session, const std::vector<int>& ranks) {
@@ -158,10 +158,12 @@ std::unique_ptr<Session> subgroup(Session& session, const std::vector<int>& rank
 }
 
 std::unique_ptr<Session> open(int rank, std::vector<std::string> endpoints, std::string job_id,
-                              const std::vector<int>& host_of, double timeout) {
+                              const std::vector<int>& host_of, const std::string& transport,
+                              double timeout) {
   nb::gil_scoped_release released;
   const Job job{rank, std::move(endpoints), std::move(job_id)};
-  return std::make_unique<Session>(open_group(job, host_of, Seconds(timeout), Kind::kOpen));
+  return std::make_unique<Session>(
+      open_group(job, host_of, transport, Seconds(timeout), Kind::kOpen));
 }
 
 }  // namespace

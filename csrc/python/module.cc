@@ -7,9 +7,7 @@
 #include "core/base/error.h"
 #include "core/control/callers.h"
 #include "core/control/process.h"
-#include "python/communicator.h"
-#include "python/rendezvous.h"
-#include "python/training.h"
+#include "python/module.h"
 
 namespace {
 
@@ -48,6 +46,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   pdc::python::define_communicator(module);
   pdc::python::define_rendezvous(module);
+  pdc::python::define_shards(module);
   pdc::python::define_training(module);
   module.def("leave_jobs", &pdc::leave_jobs);
   module.def("note_caller", &pdc::note_caller);

@@ -1,5 +1,3 @@
-#include "python/rendezvous.h"
-
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,6 +9,7 @@
 #include "core/control/agreement.h"
 #include "core/control/own_address.h"
 #include "core/control/process.h"
+#include "python/module.h"
 
 namespace pdc::python {
 namespace {

@@ -36,7 +36,7 @@ nb::object Handle::wait() const {
 
 Session::~Session() { abandon(); }
 
-std::shared_ptr<Group> Session::group() const {
+std::shared_ptr<ProcessGroup> Session::group() const {
   refuse_in_forked_child();
   if (!group_) throw CommunicationError("this Communicator has been closed.");
   return group_;
@@ -47,7 +47,7 @@ nb::object Session::run(Operation operation, Array in, Array out, nb::handle res
   in.separate_from(out);
   operation.in = in.span();
   operation.out = out.span();
-  const std::shared_ptr<Group> held = group();
+  const std::shared_ptr<ProcessGroup> held = group();
   Communicator& collectives = held->collectives();
   collectives.channel().forget_interrupts();
   const Call call = operation.call;
@@ -69,14 +69,15 @@ nb::object Session::run(Operation operation, Array in, Array out, nb::handle res
   return follow(transfer);
 }
 
-nb::object Session::post(Lane& lane, int64_t tag, Array array, nb::handle result, bool later) {
+nb::object Session::post(MessageQueue& queue, int64_t tag, Array array, nb::handle result,
+                         bool later) {
   const auto transfer = std::make_shared<Transfer>();
-  const auto ended = lane.post(tag, array.dtype(), array.span());
+  const auto ended = queue.post(tag, array.dtype(), array.span());
   transfer->result = nb::borrow(result);
   transfer->out = std::move(array);
   transfer->has_ended = [ended] { return ended.wait_for(Seconds(0)) == std::future_status::ready; };
-  transfer->wait = [ended, &lane, held = group()] {
-    const Channel::Waiter waiter(lane.channel());
+  transfer->wait = [ended, &queue, held = group()] {
+    const Channel::Waiter waiter(queue.channel());
     ended.get();
   };
   const nb::object handle = follow(transfer);

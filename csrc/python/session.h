@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "core/group/group.h"
-#include "core/group/operations.h"
+#include "core/process_group/operations.h"
+#include "core/process_group/process_group.h"
 #include "python/array.h"
 
 namespace pdc::python {
@@ -28,20 +28,20 @@ struct Handle {
   nb::object wait() const;
 };
 
-// A Group as Python holds it. Its methods need the GIL, and release it while they wait.
+// A ProcessGroup as Python holds it. Its methods need the GIL, and release it while they wait.
 class Session {
  public:
-  explicit Session(std::shared_ptr<Group> group) : group_(std::move(group)) {}
+  explicit Session(std::shared_ptr<ProcessGroup> group) : group_(std::move(group)) {}
   Session(const Session&) = delete;
   ~Session();
 
   // Throws if it has been closed.
-  std::shared_ptr<Group> group() const;
+  std::shared_ptr<ProcessGroup> group() const;
 
   // Each returns `result`, or a Handle for it. `other` is only kept alive.
   nb::object run(Operation operation, Array in, Array out, nb::handle result, bool later,
                  Array other = {});
-  nb::object post(Lane& lane, int64_t tag, Array array, nb::handle result, bool later);
+  nb::object post(MessageQueue& queue, int64_t tag, Array array, nb::handle result, bool later);
 
   // Waits for the transfers under way, and raises a failure that nobody has seen.
   void close();
@@ -52,7 +52,7 @@ class Session {
   nb::object follow(std::shared_ptr<Transfer> transfer);
   std::exception_ptr release();
 
-  std::shared_ptr<Group> group_;
+  std::shared_ptr<ProcessGroup> group_;
   std::list<std::shared_ptr<Transfer>> unsettled_;
   size_t tidy_at_ = 0;
 };

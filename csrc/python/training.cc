@@ -1,38 +1,35 @@
-#include "python/training.h"
-
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/training/handles.h"
+#include "core/replica/plans.h"
+#include "python/module.h"
 
 namespace pdc::python {
 namespace {
 
-// For each bucket and tensor: rows, columns and momentum.
-using Buckets = std::vector<std::vector<std::tuple<size_t, size_t, float>>>;
-
-std::vector<CodecSetup> setups_of(const std::string& name, double setting, size_t members,
-                                  const Buckets& buckets) {
-  std::vector<CodecSetup> setups(buckets.size(), {name, setting, members, {}});
-  for (size_t i = 0; i < buckets.size(); ++i) {
-    for (const auto& [rows, columns, momentum] : buckets[i]) {
-      setups[i].shapes.push_back({rows, columns, momentum});
+Spec spec_from(nanobind::handle given) {
+  namespace nb = nanobind;
+  if (given.is_none()) return {};
+  if (nb::isinstance<nb::str>(given)) return nb::cast<std::string>(given);
+  if (nb::hasattr(given, "_asdict")) return spec_from(given.attr("_asdict")());
+  if (nb::isinstance<nb::dict>(given)) {
+    Spec::Record fields;
+    for (const auto [name, value] : nb::borrow<nb::dict>(given)) {
+      fields.emplace_back(nb::cast<std::string>(name), spec_from(value));
     }
+    return fields;
   }
-  return setups;
+  if (!nb::isinstance<nb::iterable>(given)) return nb::cast<double>(given);
+  Spec::List items;
+  for (const nb::handle each : given) items.push_back(spec_from(each));
+  return items;
 }
 
-auto codec_sizes(const std::string& name, double setting, size_t members, const Buckets& buckets) {
-  return Compressor::sizes(setups_of(name, setting, members, buckets));
-}
-
-auto codec_pieces(const std::string& name, double setting, size_t members, const Buckets& buckets,
-                  size_t member) {
+auto pieces_of(nanobind::handle setup, size_t member) {
   std::vector<std::tuple<std::string, size_t, size_t, size_t, size_t>> pieces;
-  for (const auto& each : Compressor::pieces(setups_of(name, setting, members, buckets), member)) {
+  for (const auto& each : codec_pieces(CodecSetup::all_in(spec_from(setup)), member)) {
     pieces.emplace_back(each.kind, each.tensor, each.first, each.count, each.place);
   }
   return pieces;
@@ -48,33 +45,8 @@ nanobind::bytes gather_between_steps(int64_t handle, Call::Kind kind, const nano
 }
 
 nanobind::bytes accumulated(int64_t handle, int bucket) {
-  const std::string sums = find_replica(handle)->accumulated(bucket);
+  const std::string sums = find_replica(handle)->algorithm().sums(bucket);
   return nanobind::bytes(sums.data(), sums.size());
-}
-
-// For each variable of the shard, the first of this rank's values and their count.
-std::vector<std::pair<size_t, size_t>> shard_ranges(int64_t handle) {
-  std::vector<std::pair<size_t, size_t>> ranges;
-  for (const Shard::Parameter& each : find_replica(handle)->sharded().shard().parameters()) {
-    ranges.insert(ranges.end(), each.variables.size(), {each.first, each.count});
-  }
-  return ranges;
-}
-
-// A variable's number, a first value, and an array of the state's dtype.
-using ShardPiece = std::tuple<size_t, size_t, nanobind::ndarray<nanobind::c_contig>>;
-
-void copy_shard(int64_t handle, const std::vector<ShardPiece>& arrays, bool into_shard) {
-  const auto replica = find_replica(handle);
-  Shard& shard = replica->sharded().shard();
-  std::vector<Shard::Piece> pieces;
-  for (const auto& [variable, first, array] : arrays) {
-    const DType dtype = shard.parameter_of(variable).dtype;
-    pieces.push_back(
-        {variable, first, {static_cast<char*>(array.data()), array.nbytes(), dtype, {}}});
-  }
-  nanobind::gil_scoped_release released;
-  into_shard ? shard.write(pieces) : shard.read(pieces);
 }
 
 void resume(int64_t handle, uint64_t steps, const std::vector<nanobind::bytes>& sums) {
@@ -86,36 +58,36 @@ void resume(int64_t handle, uint64_t steps, const std::vector<nanobind::bytes>& 
 }  // namespace
 
 void define_training(nanobind::module_& module) {
-  nanobind::enum_<Stage>(module, "Stage")
-      .value("NOT_STARTED", Stage::kNotStarted)
-      .value("STARTED", Stage::kStarted)
-      .value("TRAINING", Stage::kTraining);
   nanobind::enum_<Call::Kind>(module, "Occasion")
       .value("SAVE", Call::Kind::kSaveCheckpoint)
       .value("LOAD", Call::Kind::kLoadCheckpoint)
       .value("SYNCHRONIZE", Call::Kind::kSynchronize)
       .value("STARTUP", Call::Kind::kInit)
       .value("JOIN", Call::Kind::kJoin);
-  module.def("begin_join", [](int64_t handle) { find_replica(handle)->begin_join(); });
-  module.def("abandon_join", [](int64_t handle, const std::string& cause) {
-    find_replica(handle)->abandon_join(cause);
+  module.def("begin_join", [](int64_t handle) {
+    const auto replica = find_replica(handle);
+    replica->steps().require_closed();
+    replica->join().begin();
   });
-  module.def("stage_of", &stage_of);
+  module.def("abandon_join", [](int64_t handle, const std::string& cause) {
+    find_replica(handle)->join().abandon(cause);
+  });
+  module.def("has_started", &has_started);
   module.def("expect_threads", &expect_threads);
   module.def("set_threads_run", &set_threads_run);
   module.def("ops_begun", &ops_begun);
   module.def("fail_team", &fail_team);
-  module.def("codec_sizes", &codec_sizes);
-  module.def("codec_pieces", &codec_pieces);
+  module.def("codec_sizes", [](nanobind::handle setup) {
+    return codec_sizes(CodecSetup::all_in(spec_from(setup)));
+  });
+  module.def("codec_pieces", &pieces_of);
   module.def("gather_between_steps", &gather_between_steps);
-  module.def("steps_begun", [](int64_t handle) { return find_replica(handle)->steps(); });
+  module.def("steps_begun", [](int64_t handle) { return find_replica(handle)->steps().count(); });
   module.def("note_feed", &note_feed);
+  module.def("add_plan",
+             [](const std::string& key, nanobind::handle spec) { add_plan(key, spec_from(spec)); });
   module.def("close_plan", &close_plan);
   module.def("accumulated", &accumulated);
-  module.def("shard_ranges", &shard_ranges);
-  module.def("shard_history",
-             [](int64_t handle) { return find_replica(handle)->sharded().shard().history(); });
-  module.def("copy_shard", &copy_shard);
   module.def("resume", &resume);
 }
 

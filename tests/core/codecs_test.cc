@@ -4,10 +4,10 @@
 #include <random>
 
 #include "core/base/hash.h"
+#include "core/device/compressor.h"
 #include "core/kernels/factors.h"
 #include "core/kernels/largest.h"
-#include "core/training/compressor.h"
-#include "seats.h"
+#include "teams.h"
 
 namespace {
 
@@ -40,31 +40,28 @@ pdc::Tensor owned(const Floats& values) {
 // One replica's compressor, with a bucket for each shape.
 class Compressing {
  public:
-  Compressing(pdc::Seat& seat, const Layout& layout, const std::string& codec, double setting,
-              const std::vector<pdc::Shape>& shapes)
-      : seat_(seat) {
+  Compressing(pdc::HostGroup& host, const Layout& layout, const std::string& codec, double setting,
+              const std::vector<pdc::Shape>& shapes) {
     const size_t hosts = *std::max_element(layout.host_of.begin(), layout.host_of.end()) + 1;
-    pdc::Compressor::Options options;
+    std::vector<pdc::CodecSetup> buckets;
     for (const pdc::Shape& shape : shapes) {
-      options.buckets.push_back(
-          {codec, setting, hosts > 1 ? hosts : layout.host_of.size(), {shape}});
+      buckets.push_back({codec, setting, hosts > 1 ? hosts : layout.host_of.size(), {shape}});
     }
-    state_ = owned(Floats(2 * pdc::Compressor::sizes(options.buckets).first));
-    compressor_.emplace(seat, options, over(steps_, DType::kInt64), state_);
+    state_ = owned(Floats(2 * pdc::codec_sizes(buckets).first));
+    compressor_ = pdc::make_cpu_compressor(host, {buckets, 0, over(steps_, DType::kInt64), state_});
   }
 
   std::vector<Floats> step(std::vector<Floats> buckets) {
     std::vector<pdc::Tensor> tensors;
     for (size_t i = 0; i < buckets.size(); ++i) {
       tensors.push_back(owned(buckets[i]));
-      compressor_->start(seat_, mean_of(DType::kFloat32), i, {tensors[i]},
-                         pdc::Team::Waiting::kLater);
+      compressor_->start(mean_of(DType::kFloat32), i, {tensors[i]}, pdc::Team::Waiting::kLater);
     }
     for (size_t i = 0; i < buckets.size(); ++i) {
-      compressor_->wait(seat_, i);
+      compressor_->wait(i);
       std::copy_n(tensors[i].values<float>(), buckets[i].size(), buckets[i].begin());
     }
-    compressor_->end_step();
+    compressor_->end_step(false);
     return buckets;
   }
 
@@ -74,10 +71,9 @@ class Compressing {
   }
 
  private:
-  pdc::Seat& seat_;
   std::vector<int64_t> steps_{0};
   pdc::Tensor state_{};
-  std::optional<pdc::Compressor> compressor_;
+  std::unique_ptr<pdc::Compressor> compressor_;
 };
 
 const std::pair<std::string, double> kWithResidual[] = {
@@ -90,18 +86,18 @@ Floats normal_floats(size_t count, std::mt19937& random) {
 }
 
 // What this replica's state still owes to the sum of the means. Its one bucket has one slice.
-std::vector<double> owed_by(pdc::Seat& seat, const Layout& layout, const Floats& state,
+std::vector<double> owed_by(pdc::HostGroup& host, const Layout& layout, const Floats& state,
                             size_t count, bool serves) {
-  const int rank = seat.channel().job().rank, host = layout.host_of[rank];
+  const int rank = host.channel().job().rank, own = layout.host_of[rank];
   const auto& hosts = layout.host_of;
   const bool is_one_host =
-      std::count(hosts.begin(), hosts.end(), host) == seat.channel().job().size();
+      std::count(hosts.begin(), hosts.end(), own) == host.channel().job().size();
   const double replicas =
-      is_one_host ? 1 : std::count(hosts.begin(), hosts.end(), host) * seat.threads();
+      is_one_host ? 1 : std::count(hosts.begin(), hosts.end(), own) * host.threads();
   std::vector<double> owed(state.begin(), state.begin() + count);
-  for (double& each : owed) each *= replicas / seat.replicas();
+  for (double& each : owed) each *= replicas / host.replicas();
   const size_t first = (count + 15) / 16 * 16, chunk = serves ? state.size() - first : 0;
-  for (size_t i = 0, at = (is_one_host ? rank : host) * chunk; i < chunk && at < count; ++i) {
+  for (size_t i = 0, at = (is_one_host ? rank : own) * chunk; i < chunk && at < count; ++i) {
     owed[at++] += state[first + i];
   }
   return owed;
@@ -186,28 +182,28 @@ TEST(the_kernels_of_top_k_and_power_sgd_agree_with_the_portable_ones) {
 }
 
 TEST(results_and_residuals_add_up_to_the_true_means) {
-  in_every_team([](pdc::Seat& seat, const Layout& layout) {
-    std::mt19937 shared(9), own(seat.replica());
+  in_every_team([](pdc::HostGroup& host, const Layout& layout) {
+    std::mt19937 shared(9), own(host.replica());
     for (int trial = 0; trial < 12; ++trial) {
       const auto& [codec, setting] = kWithResidual[trial % 4];
       const pdc::Shape shape{5 + shared() % 40, 5 + shared() % 40};
-      Compressing compressing(seat, layout, codec, setting, {shape});
+      Compressing compressing(host, layout, codec, setting, {shape});
       std::vector<double> balance(shape.count());
       Floats mean;
       for (int step = 0; step < 4; ++step) {
         const Floats values = normal_floats(shape.count(), own);
         mean = compressing.step({values})[0];
         for (size_t i = 0; i < mean.size(); ++i)
-          balance[i] += (mean[i] - values[i]) / seat.replicas();
+          balance[i] += (mean[i] - values[i]) / host.replicas();
       }
-      const auto owed = owed_by(seat, layout, compressing.state(), shape.count(), setting == 0);
+      const auto owed = owed_by(host, layout, compressing.state(), shape.count(), setting == 0);
       for (size_t i = 0; i < owed.size(); ++i) balance[i] += owed[i];
-      seat.run({Call::Kind::kAllReduce, DType::kFloat64, -1, -1, pdc::Op::kSum},
+      host.run({Call::Kind::kAllReduce, DType::kFloat64, -1, -1, pdc::Op::kSum},
                pdc::buffer_over({over(balance, DType::kFloat64)}));
       for (const double each : balance) CHECK(std::abs(each) < 1e-5);
 
       Floats first = mean;
-      seat.run({Call::Kind::kBroadcast, DType::kByte, 0},
+      host.run({Call::Kind::kBroadcast, DType::kByte, 0},
                pdc::buffer_over({over(first, DType::kFloat32)}));
       CHECK(have_same_bits(first, mean));
     }
@@ -215,10 +211,10 @@ TEST(results_and_residuals_add_up_to_the_true_means) {
 }
 
 TEST(a_fault_in_a_later_bucket_reaches_all_and_leaves_every_residual) {
-  in_every_team([](pdc::Seat& seat, const Layout& layout) {
-    std::mt19937 own(seat.replica());
+  in_every_team([](pdc::HostGroup& host, const Layout& layout) {
+    std::mt19937 own(host.replica());
     for (const auto& [codec, setting] : kWithResidual) {
-      Compressing compressing(seat, layout, codec, setting, {{20, 30}, {30, 31}, {9, 1}});
+      Compressing compressing(host, layout, codec, setting, {{20, 30}, {30, 31}, {9, 1}});
       for (const size_t bucket : {1, 2}) {
         const auto gradients = [&] {
           return std::vector{normal_floats(600, own), normal_floats(930, own),
@@ -227,7 +223,7 @@ TEST(a_fault_in_a_later_bucket_reaches_all_and_leaves_every_residual) {
         compressing.step(gradients());
         const Floats before = compressing.state();
         std::vector<Floats> faulty = gradients();
-        if (seat.replica() == seat.replicas() - 1) faulty[bucket][7] = bucket == 1 ? INFINITY : NAN;
+        if (host.replica() == host.replicas() - 1) faulty[bucket][7] = bucket == 1 ? INFINITY : NAN;
         const std::vector<Floats> means = compressing.step(faulty);
         CHECK(pdc::are_finite(means[0].data(), 600) && std::isnan(means[bucket].back()));
         CHECK(have_same_bits(before, compressing.state()));
@@ -238,7 +234,7 @@ TEST(a_fault_in_a_later_bucket_reaches_all_and_leaves_every_residual) {
 
 TEST(top_k_is_exact_among_ties_and_where_the_sample_misleads) {
   const Layout alone{{0}, 1};
-  const auto errors = on_every_seat(alone, [&](pdc::Seat& seat) {
+  const auto errors = on_every_replica(alone, [&](pdc::HostGroup& host) {
     std::mt19937 random(10);
     for (int trial = 0; trial < 40; ++trial) {
       const pdc::Shape shape{2 + random() % 90, 2 + random() % 90};
@@ -259,7 +255,7 @@ TEST(top_k_is_exact_among_ties_and_where_the_sample_misleads) {
       });
       Floats expected(values.size());
       for (size_t i = 0; i < wanted; ++i) expected[order[i]] = values[order[i]];
-      Compressing compressing(seat, alone, "topk", 1.0 * wanted / shape.count(), {shape});
+      Compressing compressing(host, alone, "topk", 1.0 * wanted / shape.count(), {shape});
       CHECK(compressing.step({values})[0] == expected);
     }
   });
@@ -268,14 +264,14 @@ TEST(top_k_is_exact_among_ties_and_where_the_sample_misleads) {
 
 TEST(power_sgd_outlives_zeros_and_finds_columns_that_its_factor_had_lost) {
   const Layout alone{{0}, 1};
-  const auto errors = on_every_seat(alone, [&](pdc::Seat& seat) {
+  const auto errors = on_every_replica(alone, [&](pdc::HostGroup& host) {
     const auto in_column = [](size_t column, float scale) {
       Floats matrix(100);
       for (size_t row = 0; row < 10; ++row) matrix[10 * row + column] = scale * (1.0f + row);
       return matrix;
     };
     for (const float scale : {1e-25f, 1.0f, 1e25f}) {
-      Compressing compressing(seat, alone, "powersgd", 1, {{10, 10}});
+      Compressing compressing(host, alone, "powersgd", 1, {{10, 10}});
       CHECK(compressing.step({Floats(100)})[0] == Floats(100));
       CHECK(std::abs(compressing.step({in_column(2, scale)})[0][92] / scale - 10) < 1e-4);
       const Floats warm = compressing.state();
@@ -291,9 +287,9 @@ TEST(power_sgd_outlives_zeros_and_finds_columns_that_its_factor_had_lost) {
 TEST(ranks_that_pack_different_sizes_all_fail_while_encoding_goes_on) {
   for (const Layout& layout : kTeamLayouts) {
     for (const auto& each : kWithResidual) {
-      const auto errors = on_every_seat(layout, [&](pdc::Seat& seat) {
-        const pdc::Shape shape{seat.replica() + 1 == seat.replicas() ? 200u : 20u, 300};
-        Compressing(seat, layout, each.first, each.second, {shape})
+      const auto errors = on_every_replica(layout, [&](pdc::HostGroup& host) {
+        const pdc::Shape shape{host.replica() + 1 == host.replicas() ? 200u : 20u, 300};
+        Compressing(host, layout, each.first, each.second, {shape})
             .step({Floats(shape.count(), 1)});
       });
       for (const std::string& error : errors) CHECK(contains(error, "compressed_all_reduce"));

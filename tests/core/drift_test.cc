@@ -1,30 +1,29 @@
 #include "core/kernels/checksum.h"
-#include "core/training/replica.h"
-#include "seats.h"
+#include "programs.h"
 
 namespace {
 
 // One weight, which each step moves by the mean of gradients of one.
-struct Descender {
-  Descender(const pdc::Seat& seat, int accumulate_steps)
-      : replica(seat, {2, accumulate_steps, false, {"weight"}, 1}) {}
+struct Descender : Program {
+  Descender(const pdc::HostGroup& host, int accumulate_steps)
+      : Program(host, Fields{{"accumulate_steps", accumulate_steps}} | with_buckets({1, 1}) |
+                          watching({"weight"}, 1)) {}
 
   void step() {
     const std::vector<pdc::Tensor> watched{over(weight, DType::kFloat32)};
     std::vector<float> gradients[2] = {std::vector<float>(9000, 1), std::vector<float>(3, 1)};
-    replica.begin_step(watched);
-    for (int bucket : {0, 1}) replica.start(bucket, {over(gradients[bucket], DType::kFloat32)});
-    for (int bucket : {0, 1}) replica.wait(bucket);
-    for (float& value : weight) value += replica.update_is_due() * gradients[0][0];
+    begin_step(watched);
+    for (int bucket : {0, 1}) start(bucket, {over(gradients[bucket], DType::kFloat32)});
+    for (int bucket : {0, 1}) wait(bucket);
+    for (float& value : weight) value += replica.algorithm().update_is_due(true) * gradients[0][0];
     if (rounds_up) weight[0] = std::nextafter(weight[0], INFINITY);
-    if (replica.drift().follows_updates()) replica.drift().note_update(watched);
-    replica.end_step();
+    end_step(watched);
   }
 
   std::string failure_of_update() {
     try {
       do step();
-      while (!replica.update_is_due());
+      while (!replica.algorithm().update_is_due(true));
     } catch (const pdc::CommunicationError& error) {
       return error.what();
     }
@@ -33,23 +32,22 @@ struct Descender {
 
   std::vector<float> weight = std::vector<float>(1000, 1);
   bool rounds_up = false;
-  pdc::Replica replica;
 };
 
 }  // namespace
 
 TEST(a_changed_tensor_stops_the_next_update_on_every_replica_until_it_is_broadcast) {
   for (const int runs : {1, 2}) {
-    in_every_team([&](pdc::Seat& seat) {
-      Descender own(seat, runs);
+    in_every_team([&](pdc::HostGroup& host) {
+      Descender own(host, runs);
       for (int update = 0; update < 5; ++update) CHECK(own.failure_of_update().empty());
-      if (seat.replica() == seat.replicas() - 1) std::fill(own.weight.begin(), own.weight.end(), 0);
+      if (host.replica() == host.replicas() - 1) std::fill(own.weight.begin(), own.weight.end(), 0);
       const std::vector<float> before = own.weight;
       for (int attempt = 0; attempt < 2; ++attempt) {
         CHECK(contains(own.failure_of_update(), pdc::text("before step ", 6 * runs, ", `weight`")));
       }
       CHECK(own.weight == before);
-      own.replica.broadcast({over(own.weight, DType::kFloat32)}, 0);
+      own.run("broadcast", {over(own.weight, DType::kFloat32)}, 0);
       // Runs that came before the error count as zeros.
       CHECK(own.failure_of_update().empty());
       CHECK(own.weight == std::vector<float>(1000, 6 + 1.0 / runs));
@@ -58,14 +56,14 @@ TEST(a_changed_tensor_stops_the_next_update_on_every_replica_until_it_is_broadca
 }
 
 TEST(a_replica_that_always_rounds_differently_is_mended_and_a_change_still_shows) {
-  in_every_team([&](pdc::Seat& seat) {
-    Descender own(seat, 1);
-    own.rounds_up = seat.replica() == seat.replicas() - 1;
+  in_every_team([&](pdc::HostGroup& host) {
+    Descender own(host, 1);
+    own.rounds_up = host.replica() == host.replicas() - 1;
     for (int update = 0; update < 20; ++update) CHECK(own.failure_of_update().empty());
     // No full check has run since update 16.
     CHECK((own.weight[0] != own.weight[1]) == own.rounds_up && own.weight[1] == 21);
     if (own.rounds_up) CHECK(own.weight[0] > std::nextafter(21.0f, INFINITY));
-    if (seat.replica() == 0) own.weight.back() = 0;
+    if (host.replica() == 0) own.weight.back() = 0;
     CHECK(contains(own.failure_of_update(), "before step 21"));
   });
 }

@@ -1,8 +1,8 @@
 #include <numeric>
 
 #include "core/codecs/onebit_mean.h"
-#include "core/group/group.h"
-#include "core/group/operations.h"
+#include "core/process_group/operations.h"
+#include "core/process_group/process_group.h"
 #include "ranks.h"
 
 using namespace pdc;
@@ -37,11 +37,11 @@ template <typename Body>
 void in_every_layout(Body body) {
   for (const auto& layout : kGroupLayouts) {
     Ranks ranks(layout);
-    ranks.succeed<Group>([&](int, Group& group) { body(group); });
+    ranks.succeed<ProcessGroup>([&](int, ProcessGroup& group) { body(group); });
   }
 }
 
-Values result_of(Group& group, Operation operation, Values in, Values out) {
+Values result_of(ProcessGroup& group, Operation operation, Values in, Values out) {
   operation.in = span(in);
   operation.out = span(out);
   Communicator& collectives = group.collectives();
@@ -52,7 +52,7 @@ Values result_of(Group& group, Operation operation, Values in, Values out) {
 }  // namespace
 
 TEST(parts_reach_their_ranks) {
-  in_every_layout([](Group& group) {
+  in_every_layout([](ProcessGroup& group) {
     const int me = group.rank(), size = group.size();
     for (const size_t count : {0, 1, 15, 16, 17, 97, 1025}) {
       const int root = count % size;
@@ -75,7 +75,7 @@ TEST(parts_reach_their_ranks) {
 }
 
 TEST(uneven_parts_reach_their_ranks) {
-  in_every_layout([](Group& group) {
+  in_every_layout([](ProcessGroup& group) {
     const int me = group.rank(), size = group.size();
     const auto count = [](int from, int to) -> size_t { return (from + 2 * to) % 3 * 301; };
     Operation operation{{Kind::kUnevenAllToAll, DType::kInt32}};
@@ -90,31 +90,31 @@ TEST(uneven_parts_reach_their_ranks) {
 }
 
 TEST(messages_and_a_subgroup_work_side_by_side) {
-  in_every_layout([](Group& group) {
+  in_every_layout([](ProcessGroup& group) {
     const int me = group.rank(), size = group.size();
     if (size == 1) return;
     const int next = (me + 1) % size, last = (me + size - 1) % size;
     Values first = part(me, 1, 500), second = part(me, 2, 3), got_first(500), got_second(3);
-    const auto sent = {group.lane(me, next).post(1, DType::kInt32, span(first)),
-                       group.lane(me, next).post(2, DType::kInt32, span(second))};
-    const auto awaited = group.lane(last, me).post(2, DType::kInt32, span(got_second));
+    const auto sent = {group.messages(me, next).post(1, DType::kInt32, span(first)),
+                       group.messages(me, next).post(2, DType::kInt32, span(second))};
+    const auto awaited = group.messages(last, me).post(2, DType::kInt32, span(got_second));
 
     if (const auto ends = group.subgroup({size - 1, 0})) {
       const Call call{Kind::kAllGather, DType::kInt32, -1, -1, Op::kSum, 0, 1};
       CHECK(result_of(*ends, {call}, {me}, {9, 9}) == Values({size - 1, 0}));
     }
     awaited.get();
-    group.lane(last, me).post(1, DType::kInt32, span(got_first)).get();
+    group.messages(last, me).post(1, DType::kInt32, span(got_first)).get();
     for (const auto& each : sent) each.get();
     CHECK(got_first == part(last, 1, 500) && got_second == part(last, 2, 3));
   });
 }
 
 TEST(abandoning_a_lane_ends_a_receive_that_nobody_answers) {
-  Ranks({0, 1}).succeed<Group>([](int rank, Group& group) {
+  Ranks({0, 1}).succeed<ProcessGroup>([](int rank, ProcessGroup& group) {
     Values never(1);
-    const auto awaited = group.lane(1 - rank, rank).post(0, DType::kInt32, span(never));
-    group.lane(1 - rank, rank).channel().abandon();
+    const auto awaited = group.messages(1 - rank, rank).post(0, DType::kInt32, span(never));
+    group.messages(1 - rank, rank).channel().abandon();
     try {
       awaited.get();
       CHECK(false);
@@ -125,7 +125,7 @@ TEST(abandoning_a_lane_ends_a_receive_that_nobody_answers) {
 }
 
 TEST(the_onebit_mean_and_its_errors_add_up_to_the_mean) {
-  in_every_layout([](Group& group) {
+  in_every_layout([](ProcessGroup& group) {
     const size_t size = group.size();
     for (const size_t count : {0, 1, 57, 4099}) {
       const size_t chunk = onebit_chunk(count, size);

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <random>
 
+#include "core/algorithms/sharded_optimizer/shard.h"
 #include "core/kernels/descent.h"
-#include "core/sharding/shard.h"
 #include "core/swap/relay.h"
 #include "core/swap/swap_file.h"
 #include "ranks.h"
@@ -145,11 +145,11 @@ TEST(a_relay_keeps_its_order_and_stops_at_a_failure_in_any_stage) {
 }
 
 TEST(a_swap_file_finds_a_flipped_bit_and_a_lost_end) {
-  SwapFile swap;
+  SwapFile swap(swap_folder());
   std::vector<size_t> chunks{swap.add(5000), swap.add(SwapFile::kChunkBytes)};
   while (chunks.size() < 3 * SwapFile::kBuffers) chunks.push_back(swap.add(1));
   const std::string path = text("/proc/", getpid(), "/fd/", next_descriptor());
-  swap.open(swap_folder());
+  swap.open();
   const auto count = [&](char expected) {
     swap.pass(chunks, SwapFile::Access::kUpdate, [&](size_t at, char* data) {
       CHECK(data[0]++ == expected && std::exchange(data[1], at) == (expected ? char(at) : 0));
@@ -174,9 +174,10 @@ TEST(a_shard_gives_back_what_it_was_given_in_memory_and_swapped) {
                                                  {DType::kFloat32, 50, 0, 0, {"d"}},
                                                  {DType::kFloat32, 600'000, 0, 599'001, {"e", "f"}},
                                                  {DType::kFloat32, 5, 0, 5, {}}};
-  for (const auto& swap : {std::shared_ptr<SwapFile>(), std::make_shared<SwapFile>()}) {
+  for (const auto& swap :
+       {std::shared_ptr<SwapFile>(), std::make_shared<SwapFile>(swap_folder())}) {
     Shard shard(parameters, 0, 2, swap);
-    if (swap) swap->open(swap_folder());
+    if (swap) swap->open();
     shard.set_to_zeros();
     std::vector<Tensor> whole;
     std::vector<Shard::Piece> found;

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "../core/check.h"
-#include "core/training/tensor.h"
+#include "core/base/tensor.h"
 #include "cuda/runtime.h"
 
 using Values = std::vector<double>;

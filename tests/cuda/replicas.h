@@ -1,16 +1,16 @@
-// Replicas as threads, with either engine.
+// Replicas as threads, on either device.
 #pragma once
 
 #include <dlfcn.h>
 
-#include "../core/seats.h"
-#include "core/training/replica.h"
-#include "cuda/training/engine.h"
+#include "../core/programs.h"
+#include "cuda/device/device.h"
 #include "memory.h"
 #include "stand_ins.h"
 
 using pdc::Tensor;
-using Tensors = std::vector<Tensor>;
+using Shapes = std::vector<pdc::Shape>;
+using NamedCodec = std::pair<std::string, double>;
 
 #if PDC_SIMULATED
 inline const pdc::gpu::Lookup kCublas = find_in_cublas_stand_in;
@@ -34,52 +34,77 @@ struct Site {
 inline const Site kOnHost{[](int) { return Tensor::kHost; }, {}};
 inline const Site kOnOneGpu{[](int) { return 0; }, find_in_nccl_stand_in};
 
-// One replica, as the ops of a program would drive it.
-struct Trainee {
-  Trainee(const pdc::Seat& seat, const Site& site, pdc::Replica::Options options)
-      : memory(site.device(seat.replica())),
-        random(seat.replica() + 1),
-        replica(seat, with_engine(std::move(options), site)) {}
+// It must be there before the replica is.
+struct HasMemory {
+  Memory memory;
+};
+
+struct Trainee : HasMemory, Program {
+  Trainee(const pdc::HostGroup& host, const Site& site, const Fields& spec)
+      : HasMemory{Memory(site.device(host.replica()))},
+        Program(host, spec,
+                [&](pdc::HostGroup& own) {
+                  if (memory.device == Tensor::kHost) return pdc::make_cpu_device(own);
+                  return pdc::gpu::make_device(
+                      own, {memory.device, [this] { return memory.stream(); }, site.nccl, kCublas});
+                }),
+        random(host.replica() + 1) {
+    if (const pdc::Spec all(spec | Fields{{"packing", pdc::Spec()}}); !all["packing"].is_none()) {
+      const size_t floats =
+          pdc::codec_sizes(pdc::CodecSetup::all_in(all["packing"]["setup"])).first;
+      codec_state = {memory.zeros(DType::kInt64, 1), memory.zeros(DType::kFloat32, 2 * floats)};
+      run("keep_codec_state", codec_state);
+    }
+  }
 
   // What a test compares.
   void note(const Tensors& tensors) {
     for (const Tensor& tensor : tensors) notes.push_back(memory.values_of(tensor));
   }
-
-  Memory memory;
-  std::mt19937 random, shared_random{0};
-  pdc::Replica replica;
-  std::vector<Values> notes;
-
- private:
-  pdc::Replica::Options with_engine(pdc::Replica::Options options, const Site& site) {
-    if (memory.device == Tensor::kHost) return options;
-    const pdc::gpu::Device device{memory.device, [this] { return memory.stream(); }, site.nccl,
-                                  kCublas};
-    options.make_engine = [device](pdc::Seat& seat, int buckets) {
-      return pdc::gpu::make_engine(seat, buckets, device);
-    };
-    return options;
+  // The other copy is of no use after a spoiled step.
+  void note_codec_state() {
+    note({codec_state[0]});
+    const size_t count = codec_state[1].count() / 2;
+    note({codec_state[1].part(static_cast<int>(notes.back()[0]) % 2 * count, count)});
   }
+
+  std::mt19937 random, shared_random{0};
+  Tensors codec_state;
+  std::vector<Values> notes;
 };
 
-inline pdc::Replica::Options with_buckets(int buckets, int accumulate_steps = 1) {
-  pdc::Replica::Options options;
-  options.buckets = buckets;
-  options.accumulate_steps = accumulate_steps;
-  return options;
+inline Fields with_codec(const Layout& layout, const NamedCodec& codec,
+                         const std::vector<Shapes>& buckets, int warmup_steps = 0) {
+  const size_t hosts = layout.host_of.back() + 1;
+  pdc::Spec::List all;
+  std::vector<size_t> sizes;
+  for (const Shapes& shapes : buckets) {
+    pdc::Spec::List own;
+    for (const auto& [rows, columns, momentum, kept] : shapes) {
+      own.push_back(
+          Fields{{"rows", rows}, {"columns", columns}, {"momentum", momentum}, {"kept", kept}});
+    }
+    all.push_back(own);
+    sizes.push_back(shapes.size());
+  }
+  const Fields setup{{"name", codec.first},
+                     {"setting", codec.second},
+                     {"warmup_steps", warmup_steps},
+                     {"members", hosts > 1 ? hosts : layout.host_of.size()},
+                     {"shapes", all}};
+  return Fields{{"packing", Fields{{"setup", setup}}}} | with_buckets(sizes);
 }
 
-// Runs body(trainee) on the host's engine and on the GPU's, which must note the same.
+// Runs body(trainee) on the CPU and on the GPU, which must note the same.
 template <typename Body>
-void compare_engines(const Layout& layout, const Site& site, const pdc::Replica::Options& options,
-                     double tolerance, Body body) {
+void compare_devices(const Layout& layout, const Site& site, const Fields& spec, double tolerance,
+                     Body body) {
   const auto notes_at = [&](const Site& each) {
     std::vector<std::vector<Values>> notes(layout.host_of.size() * layout.threads);
-    const auto errors = on_every_seat(layout, [&](pdc::Seat& seat) {
-      Trainee trainee(seat, each, options);
+    const auto errors = on_every_replica(layout, [&](pdc::HostGroup& host) {
+      Trainee trainee(host, each, spec);
       body(trainee);
-      notes[seat.replica()] = std::move(trainee.notes);
+      notes[host.replica()] = std::move(trainee.notes);
     });
     for (const std::string& error : errors) {
       if (!error.empty()) throw std::logic_error(error);

@@ -124,7 +124,7 @@ def _program(channel: str, everyone: list[_Rank], size: int) -> Breakdown | None
     times = {rank: np.array([own[number] for number in numbers]) for rank, own in steps.items()}
     first = next(iter(times))
     lengths = times[first][:, 2] - times[first][:, 0]
-    # Under LocalSGD or accumulation most steps send nothing, and one that does shows more.
+    # Under some rewriters most steps send nothing, and one that does shows more.
     sends = Intervals(span[:2] for span in first.moving[channel]).within(times[first][:, 1:]) > 0
     candidates = np.flatnonzero(sends) if sends.any() else np.arange(len(numbers))
     typical = candidates[np.argsort(lengths[candidates])[len(candidates) // 2]]

@@ -18,10 +18,6 @@ class Intervals:
     def __and__(self, other: "Intervals") -> "Intervals":
         return Intervals([*self.pairs, *other.pairs], depth=2)
 
-    @property
-    def length(self) -> float:
-        return float(np.diff(self.pairs).sum())
-
     def within(self, pairs: Any) -> Any:
         """How much of each pair it covers."""
         if not self.pairs.size:

@@ -3,7 +3,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from .graph import Graph, TensorType
-from .writer import OpType, Writer
+from .own_ops import OwnOp
+from .writer import Writer
 
 Program = Any
 
@@ -32,7 +33,7 @@ class Adapter(Protocol):
     def replaces_variables(self, program: Program) -> bool:
         """Whether compiling it frees variables of the scope, and puts others in their place."""
 
-    def has_op(self, program: Program, type_: OpType) -> bool: ...
+    def has_op(self, program: Program, type_: OwnOp) -> bool: ...
 
     def digest(self, program: Program) -> int:
         """It changes with the program."""

@@ -10,20 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+from .own_ops import DECLARED, Effect, OwnOp
 
-# Ops that may differ between ranks on the same inputs. Besides these, any op with a seed.
-VARYING = frozenset(
-    """bernoulli binomial dirichlet dropout exponential feed gumbel_softmax load load_combine
-    multinomial pdc_static_all_to_all pdc_static_reduce_scatter poisson py_func randint random
-    randperm read read_file rrelu seed standard_gamma""".split()  # noqa: SIM905
-)
-# Quantization's, which keep statistics of the values that they see.
-RANGE_TRACKERS = frozenset(
-    """fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max
-    fake_quantize_range_abs_max moving_average_abs_max_scale quantize_linear""".split()  # noqa: SIM905
-)
-COLLECTIVES = frozenset({"all_gather", "all_reduce", "broadcast"})
+_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 def slot_name(native: str) -> str:
@@ -109,6 +98,14 @@ class Op:
     on_our_ring: bool = False  # one of Paddle's collectives, over all ranks
 
     @property
+    def own(self) -> OwnOp | None:
+        return DECLARED.get(self.type)
+
+    @property
+    def effect(self) -> Effect:
+        return own.effect if (own := self.own) else Effect.COMPUTES
+
+    @property
     def is_static_collective(self) -> bool:
         return self.type.startswith("pdc_static_")
 
@@ -133,7 +130,7 @@ class Graph:
     @property
     def is_transpiled(self) -> bool:
         return any(
-            op.on_our_ring or (op.type.startswith("pdc_") and not op.is_static_collective)
+            op.on_our_ring or (op.own and not op.is_static_collective)
             for outer in self.ops
             for op in outer.walk()
         )

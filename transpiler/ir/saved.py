@@ -4,11 +4,11 @@ from pathlib import Path
 
 import paddle
 
-from ...ops.loader import load_ops
 from ..errors import TranspileError
 from .adapter import Adapter
 from .graph import Graph
 from .legacy import LegacyAdapter
+from .own_ops import load_ops
 from .pir import PirAdapter
 
 _ADAPTERS: dict[str, Adapter] = {".json": PirAdapter(), ".pdmodel": LegacyAdapter()}

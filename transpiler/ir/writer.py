@@ -1,11 +1,11 @@
 """Adding ops to a program, in the same way for every IR."""
 
-import enum
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 from .graph import Op, TensorType, Var
+from .own_ops import OwnOp
 
 # The ring of Paddle's own collective ops, far from the numbers that Paddle gives its groups.
 RING = 7000
@@ -28,46 +28,6 @@ Binary = Literal[
     "greater_than",
     "logical_and",
 ]
-
-
-class OpType(str, enum.Enum):
-    """The custom ops in csrc/paddle."""
-
-    COMM_INIT = "pdc_comm_init"
-    BROADCAST = "pdc_broadcast"
-    AVERAGE = "pdc_average"
-    BEGIN_STEP = "pdc_begin_step"
-    FOLLOW_LOSS_SCALE = "pdc_follow_loss_scale"
-    ALL_REDUCE_START = "pdc_all_reduce_start"
-    ALL_REDUCE_WAIT = "pdc_all_reduce_wait"
-    GATHER_ROWS = "pdc_gather_rows"
-    GATHER_TURNS = "pdc_gather_turns"
-    TAKE_TURN = "pdc_take_turn"
-    END_STEP = "pdc_end_step"
-    FENCE = "pdc_fence"
-    UPDATE_IS_DUE = "pdc_update_is_due"
-    KEEP_LOCAL_STATE = "pdc_keep_local_state"
-    SETTLE_PARAMETERS = "pdc_settle_parameters"
-    BEGIN_LOCAL_STEP = "pdc_begin_local_step"
-    END_LOCAL_STEP = "pdc_end_local_step"
-    FINISH_JOIN = "pdc_finish_join"
-    FINISH_LOCAL_JOIN = "pdc_finish_local_join"
-    COMPRESS = "pdc_compress"
-    SHARE_OVERFLOW = "pdc_share_overflow"
-    CLAIM = "pdc_claim"
-    UPDATE_START = "pdc_update_start"
-    UPDATE_WAIT = "pdc_update_wait"
-    SHARD = "pdc_shard"
-    SETTLE_SHARDS = "pdc_settle_shards"
-    BEGIN_SHARDED_STEP = "pdc_begin_sharded_step"
-    SHARE_NORMS = "pdc_share_norms"
-    UPDATE_SHARDS = "pdc_update_shards"
-    STATIC_INIT = "pdc_static_init"
-    STATIC_ALL_REDUCE = "pdc_static_all_reduce"
-    STATIC_BROADCAST = "pdc_static_broadcast"
-    STATIC_ALL_GATHER = "pdc_static_all_gather"
-    STATIC_REDUCE_SCATTER = "pdc_static_reduce_scatter"
-    STATIC_ALL_TO_ALL = "pdc_static_all_to_all"
 
 
 class Writer(Protocol):
@@ -119,7 +79,7 @@ class Writer(Protocol):
     def create(self, name: str, type_: TensorType) -> None:
         """Put a variable of zeros in the scope, where `from_scope` then finds it."""
 
-    def comm_init(self, type_: OpType, handle: str, **attributes: Any) -> None:
+    def comm_init(self, type_: OwnOp, handle: str, **attributes: Any) -> None:
         """Put a handle in the scope, after all our earlier ops: programs may share a startup."""
 
     def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None: ...
@@ -127,21 +87,19 @@ class Writer(Protocol):
     # Our ops. Attributes go in the order of their registration.
 
     def custom(
-        self, type_: OpType, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
+        self, type_: OwnOp, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
     ) -> None: ...
 
     def static_collective(
-        self, type_: OpType, handle: Var, operand: Any, result: TensorType, **attributes: int
+        self, type_: OwnOp, handle: Var, operand: Any, result: TensorType, **attributes: int
     ) -> Any:
         """From one of Paddle's own objects to another."""
 
     def update_is_due(self, handle: Var, by_optimizer: bool) -> Var: ...
 
-    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
-        """Move the ops that make a sparse gradient here, and give them all replicas' rows.
-
-        Unless it is -1, `extra_row` is among them twice, with zeros. With a `table` of -1 they
-        get no other replica's.
+    def replace_rows(self, type_: OwnOp, handle: Var, ops: Sequence[Op], **attributes: Any) -> None:
+        """Move the ops that make a sparse gradient here, behind one of ours that is given their
+        ids and rows in turn. They get what that makes of them.
         """
 
     # Paddle's ops. Only `assign` changes its operands.

@@ -3,52 +3,41 @@
 import dataclasses
 import gc
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 
 from ...ops import gpu, settings
 from ...ops.cluster import Cluster, whole_number
 from ...ops.cost_model import CostModel
+from ...ops.key import hide as hide_key
 from ...ops.paddle_devices import library_for_device, resolve_backend
-from ..analysis import Role, TrainingGraph, analyse
-from ..buckets import Bucket
-from ..compression import Compression, choose_compression, codec_of
-from ..decisions import BucketPlan, Decisions, Exchange, Options, VariablePlan
-from ..editor import Editor
+from ..analysis.gradients import row_to_add, unsafe_lookups
+from ..analysis.roles import Role, TrainingGraph, analyse
+from ..codecs.codec import Compression, codec_of
+from ..codecs.packing import plan_packing, workers_of
 from ..errors import TranspileError, checking_arguments
-from ..gradients import unsafe_lookups
 from ..ir import Program, adapter_for
 from ..ir.executor import is_cpu
 from ..ir.graph import Graph, TensorType
-from ..lowering import lowering_for
-from ..packing import plan_packing
-from ..plan import Plan
+from ..plan.refusals import require_backend
+from ..plan.spec import Backend, Capability, Spec
+from ..plan.state import Entry, Placement, StateTable
+from ..rewrite.editor import Editor
+from ..rewrite.emitter import PAD_ROWS, Emitter
+from ..rewrite.paddle_emitter import PaddleEmitter, emitter_for
+from ..rewrite.verifier import verify
 from ..runtime.changes import note_as_verified
 from ..runtime.guard import guard
+from ..runtime.hooks import Hooks
+from ..runtime.plan import Plan
 from ..runtime.plans import register
-from ..runtime.shard_access import seal_shards, takes_any_velocity
-from ..shard_reader import ShardedUpdate
-from ..tuning import Fabric
-from ..update_settings import update_settings
-from ..updates import BucketUpdate
-from ..verifier import verify
 
 MAX_COUNT = 2**31 - 1
 
 _numbers = itertools.count(1)
-
-
-class Choices(NamedTuple):
-    """A rewriter's part of the plan."""
-
-    exchange: Exchange
-    options: Options  # all ranks must agree on these
-    buckets: list[Bucket]
-    updates: tuple[BucketUpdate, ...] = ()  # by bucket, where we carry them out
-    sharded: ShardedUpdate | None = None
 
 
 @contextmanager
@@ -64,10 +53,12 @@ def _without_collector() -> Iterator[None]:
 
 
 class Collective:
-    """Base class of the rewriters. Its hooks are private."""
+    """Base class of the rewriters. What they override is private."""
 
     mode: str | None = None
     compression: Compression = None
+    _serves = Capability(0)
+    _hooks = Hooks()
 
     def __init__(
         self, nrings: int, *, backend: str | None = None, timeout: float | None = None
@@ -105,14 +96,11 @@ class Collective:
         After a `TranspileError` both programs are as they were. No socket is opened here, unless
         Paddle's own ops serve a device: then this waits for all ranks.
         """
+        hide_key()
         self._refuse_paddle_hooks()
         with checking_arguments():
             cluster = self._describe_cluster(rank, endpoints, current_endpoint)
-            backend = resolve_backend(self.backend, self._needs_own_ops())
-            if backend == "nccl":
-                gpu.require_gpu()
-            groups = settings.memory_groups("gloo" if backend == "paddle" else backend, cluster)
-            cost = None if backend in ("nccl", "paddle") else CostModel.from_env()
+            backend, cost = self._choose_backend(cluster)
         startup = (
             paddle.static.default_startup_program() if startup_program is None else startup_program
         )
@@ -127,59 +115,53 @@ class Collective:
         graph = ir.read(main)
         _refuse_second_time(main, graph)
         training = self._analyse(graph, params_grads)
-        choices = self._plan(training, Fabric(groups, cost))
-        decisions = self._decide(training, groups, backend, choices)
+        spec = self._specify(training, backend, cost)
         initialised = ir.initialised_by(startup)
-        if startup_program is None and initialised.isdisjoint(decisions.with_role(Role.TRAINED)):
+        if startup_program is None and initialised.isdisjoint(spec.state.with_role(Role.TRAINED)):
             raise TranspileError(
                 "the default startup program initialises none of the main program's parameters. "
                 "Pass the one that you will run as startup_program."
             )
-        self._check_startup(startup, decisions)
+        self._check_startup(startup, spec)
 
-        originals = startup.clone(), main.clone()
-        key = None
-        pads_rows = decisions.backend_is_for_cpu and unsafe_lookups(graph)
-        has_work = decisions.packing or self._rewrites_one_replica()
-        if decisions.replicas > 1 or has_work or pads_rows:
+        originals, key = (startup.clone(), main.clone()), None
+        if spec.replicas > 1 or spec.works_alone or (backend.is_for_cpu and unsafe_lookups(graph)):
             key = f"paddle_collective.plan_{next(_numbers)}"
-
-            def rewrite(program: Program) -> dict[str, TensorType]:
-                with ir.writing(program) as writer:
-                    lowering = lowering_for(writer, decisions, cluster, key)
-                    editor = Editor(training, decisions, lowering)
-                    with editor.around_static_collectives():
-                        if pads_rows:
-                            editor.pad_own_rows()
-                        self._rewrite(editor, choices)
-                    editor.finish()
-                return lowering.state
-
-            trial = main.clone()
-            state = rewrite(trial)
+            kept = self._rewrite_main(trial := main.clone(), training, spec, cluster, key)
             graph = ir.read(trial)
-            verify(graph, decisions.local, decisions.meeting)
+            verify(graph, spec.state.placed(Placement.LOCAL), spec.state.averaged)
             with ir.writing(startup) as writer, checking_arguments():
-                names = [name for name in decisions.broadcast if name in initialised]
-                lowering = lowering_for(writer, decisions, cluster, key)
-                lowering.join(self.timeout, names)
-                lowering.create_state(state)
-            rewrite(main)
+                emit = emitter_for(writer, spec, cluster, key)
+                emit.connect(self.timeout, [n for n in spec.state.broadcast if n in initialised])
+                emit.create_state(kept)
+                self._hooks.start_up(emit)
+            self._rewrite_main(main, training, spec, cluster, key)
+        else:
+            spec = dataclasses.replace(spec, state=StateTable(tuple(spec.state.variables)))
 
         startup._origin_program, main._origin_program = originals
         self.startup_program, self.main_program, self.wait_port = startup, main, wait_port
         self.rank, self.nranks, self.endpoints = cluster.rank, cluster.size, list(cluster.endpoints)
         self.current_endpoint = cluster.endpoints[cluster.rank]
         self.other_endpoints = [each for each in self.endpoints if each != self.current_endpoint]
-        plan = Plan(cluster.rank, startup, main, decisions, cluster, key, self.timeout)
-        if not decisions.backend_is_for_cpu:
-            plan._is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
+        plan = Plan(cluster.rank, startup, main, spec, self._hooks, cluster, key, self.timeout)
+        if not backend.is_for_cpu:
+            plan.is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
         note_as_verified(main, graph)
         register(plan)
-        if takes_any_velocity(decisions):
-            seal_shards()
         guard.watch()
         return plan
+
+    # A rewriter overrides the first two, and with Capability.PADDLE_OPS the third.
+
+    def _plan(self, training: TrainingGraph, draft: Spec) -> Spec:
+        raise TranspileError("Collective is only a base class. Use GradAllReduce.")
+
+    def _rewrite(self, editor: Editor[Emitter], spec: Any) -> None:
+        raise NotImplementedError
+
+    def _rewrite_with_paddle_ops(self, editor: Editor[PaddleEmitter], spec: Any) -> None:
+        raise NotImplementedError
 
     def _describe_cluster(
         self, rank: int | str | None, endpoints: str | Iterable[str] | None, current: str | None
@@ -190,21 +172,12 @@ class Collective:
         return analyse(graph, params_grads)
 
     def _needs_own_ops(self) -> bool:
-        """Whether Paddle's collective ops could not carry out the plan."""
-        return self.compression is not None
+        return Capability.PADDLE_OPS not in self._serves or self.compression is not None
 
-    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
-        raise TranspileError("Collective is only a base class. Use GradAllReduce.")
-
-    def _rewrite(self, editor: Editor, choices: Choices) -> None:
-        raise NotImplementedError
-
-    def _check_startup(self, startup: Program, decisions: Decisions) -> None:
+    def _check_startup(self, startup: Program, spec: Any) -> None:
         """Refuse a startup program that the plan cannot be carried out with."""
 
-    def _rewrites_one_replica(self) -> bool:
-        """Whether there is anything to do in a job with no peers."""
-        return False
+    # The rest is the same for all.
 
     def _refuse_paddle_hooks(self) -> None:
         if hooks := [name for name in dir(self) if name.startswith("_transpile_")]:
@@ -213,89 +186,77 @@ class Collective:
                 "would never be called. Make that change to the program before transpile()."
             )
 
-    def _decide(
-        self,
-        training: TrainingGraph,
-        memory_groups: tuple[int, ...],
-        backend: str,
-        choices: Choices,
-    ) -> Decisions:
-        library = library_for_device() if backend == "paddle" else None
-        variables = tuple(
-            VariablePlan(var.name, type_, role)
+    def _choose_backend(self, cluster: Cluster) -> tuple[Backend, CostModel | None]:
+        name = resolve_backend(self.backend, self._needs_own_ops())
+        if name == "paddle":
+            return Backend(settings.memory_groups("gloo", cluster), library_for_device()), None
+        if name == "nccl":
+            gpu.require_gpu()
+            return Backend(settings.memory_groups(name, cluster), on_gpu=True), None
+        return Backend(settings.memory_groups(name, cluster)), CostModel.from_env()
+
+    def _specify(self, training: TrainingGraph, backend: Backend, cost: CostModel | None) -> Spec:
+        entries = (
+            Entry.of_variable(var.name, type_, role)
             for var, role in training.roles.items()
             if (type_ := training.graph.type_of(var))
         )
-        bucket_plans = tuple(
-            BucketPlan(
-                tuple(gradient.parameter.name for gradient in bucket.gradients),
-                bucket.gradients[0].type.dtype,
-                bucket.nbytes,
-            )
-            for bucket in choices.buckets
+        draft = Spec(
+            rewriter=type(self).__name__,
+            serves=self._serves,
+            backend=backend,
+            cost=cost,
+            nrings=self.nrings,
+            state=StateTable(tuple(entries)),
+            sparse=tuple(each.parameter.name for each in training.gradients if each.var.sparse),
+            codec=(codec := codec_of(self.compression)),
         )
-        decisions = Decisions(
-            type(self).__name__,
-            choices.exchange,
-            {"nrings": self.nrings, **choices.options},
-            memory_groups,
-            library,
-            variables,
-            bucket_plans,
-            tuple(each.parameter.name for each in training.gradients if each.var.sparse),
-            on_gpu=backend == "nccl",
-            settings=_settings_to_agree_on(training, choices),
-        )
-        if decisions.on_gpu and decisions.sparse:
-            raise TranspileError(
-                f"the gradient of `{decisions.sparse[0]}` is sparse. On a GPU, Paddle adds up its "
-                "rows in no fixed order, so the replicas would drift apart. Build the embedding "
-                "with sparse=False."
-            )
-        if library and (decisions.threads > 1):
-            raise TranspileError(
-                f"Paddle's own collective ops cannot serve {decisions.threads} threads in one "
-                "process. Pass threads=1, and start a rank for each device with fleetrun. Or, on "
-                'the CPU or a GPU, use backend="auto".'
-            )
-        return self._amend(decisions, choices)
-
-    def _amend(self, decisions: Decisions, choices: Choices) -> Decisions:
-        """Add what only some rewriters decide: here, a codec's part."""
-        codec = codec_of(self.compression)
+        require_backend(spec := self._plan(training, draft))
         if codec is None:
-            return decisions
-        if decisions.library:
+            return spec
+        averaged = spec.state.averaged
+        groups = [averaged] if averaged else [bucket.parameters for bucket in spec.buckets]
+        for name in itertools.chain(*groups):
+            codec.require_fit(name, spec.state.types[name])
+        shapes = [list(map(spec.shape_in_codec, group)) for group in groups]
+        packing = plan_packing(codec, len(workers_of(backend.hosts, 1)), groups, shapes)
+        return dataclasses.replace(spec, packing=packing)
+
+    def _rewrite_main(
+        self, main: Program, training: TrainingGraph, spec: Spec, cluster: Cluster, key: str
+    ) -> dict[str, TensorType]:
+        """Returns what the startup program has to create for it."""
+        with adapter_for(main).writing(main) as writer:
+            editor: Editor[Any] = Editor(training, emit := emitter_for(writer, spec, cluster, key))
+            with editor.rewriting():
+                if spec.backend.is_for_cpu:
+                    _pad_own_rows(editor, spec)
+                rewrite = self._rewrite_with_paddle_ops if spec.backend.library else self._rewrite
+                rewrite(editor, spec)
+        return emit.kept
+
+    @staticmethod
+    def _planner(rewriter: "Collective", graph: Graph) -> Callable[[Backend, CostModel], Spec]:
+        training = rewriter._analyse(graph, None)
+        return lambda backend, cost: rewriter._specify(training, backend, cost)
+
+
+# Analyses a program, and then gives a rewriter's spec for any job. It rewrites nothing.
+planner = Collective._planner
+
+
+def _pad_own_rows(editor: Editor[Emitter], spec: Spec) -> None:
+    """Make the sparse gradients that are not sent as safe as those that are."""
+    graph = editor.training.graph
+    for op, table in unsafe_lookups(graph):
+        if table.name in spec.sparse:
+            continue
+        if spec.backend.library:
             raise TranspileError(
-                f"{codec.name} needs our own ops, but this job uses Paddle's collective ops. "
-                'Leave out compression, or train on the CPU or a GPU with backend="auto".'
+                "this Paddle optimizer misreads a sparse gradient on the CPU, and only our own "
+                'ops can stop that. Use backend="auto", or build the embedding with sparse=False.'
             )
-        groups = tuple(bucket.parameters for bucket in decisions.buckets)
-        rules = {name: rule for each in choices.updates for name, rule in each.rules.items()}
-        packing = plan_packing(
-            codec,
-            decisions.memory_groups,
-            (decisions.meeting,) if decisions.meeting else groups,
-            decisions.types,
-            rules,
-        )
-        return dataclasses.replace(decisions, packing=packing)
-
-    def _codec_options(self) -> Options:
-        return (
-            {}
-            if self.compression is None
-            else {"compression": str(choose_compression(self.compression))}
-        )
-
-
-def _settings_to_agree_on(training: TrainingGraph, choices: Choices) -> tuple[str, ...]:
-    """Where replicas blend what each has computed alone, no drift would show that they differ."""
-    if choices.sharded:
-        return update_settings(training, choices.sharded.replaced)
-    if choices.updates or choices.exchange is Exchange.MEET:
-        return update_settings(training, [op for each in choices.updates for op in each.ops])
-    return ()
+        editor.after(op).replace_rows(PAD_ROWS, [op], row_to_add(graph, table))
 
 
 def _refuse_second_time(main: Program, graph: Graph) -> None:

@@ -1,14 +1,38 @@
-from ...ops.cluster import whole_number
-from ..analysis import TrainingGraph
-from ..buckets import Bucket
-from ..compression import MAX_WARMUP_STEPS, OneBit
-from ..errors import TranspileError, checking_arguments
-from ..tuning import Fabric
-from ..updates import BucketUpdate, RuleKind, UpdateReader
-from .collective import Choices
-from .grad_all_reduce import GradAllReduce
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-_WAY_OUT = 'Use GradAllReduce(compression="int8"), which takes any optimizer.'
+import numpy as np
+
+from ...ops.cluster import whole_number
+from ..analysis.optimizers import OptimizerReader
+from ..analysis.roles import TrainingGraph
+from ..codecs import OneBit
+from ..codecs.codec import MAX_WARMUP_STEPS
+from ..codecs.packing import Shape
+from ..errors import TranspileError, checking_arguments
+from ..plan.buckets import Bucket, fill_buckets
+from ..plan.spec import Capability, Spec
+from ..plan.tuning import bucket_limit
+from .grad_all_reduce.momentum_first import Rule, read_rules
+from .grad_all_reduce.rewriter import AllReduceSpec, GradAllReduce
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneBitAdamSpec(AllReduceSpec):
+    freeze_step: int
+
+    algorithm = "one_bit_adam"
+
+    def shape_in_codec(self, name: str) -> Shape:
+        # The momentum already carries a step's error into the next. With all of the residual on
+        # top, the steps oscillate where Adam's would not; with only `beta1` of it, idle values
+        # would drift.
+        beta1 = float(np.float32(self.updated_by[name].settings.beta1))
+        return super().shape_in_codec(name)._replace(kept=(1 + beta1) / 2)
+
+    def explain_more(self) -> Iterator[str]:
+        yield from super().explain_more()
+        yield "    refreshes of the second moments add about 1.2% of the traffic"
 
 
 class OneBitAdam(GradAllReduce):
@@ -18,6 +42,8 @@ class OneBitAdam(GradAllReduce):
         freeze_step: The last step that is not compressed. A sixth of the run is a good start.
         backend, timeout: As for `GradAllReduce`.
     """
+
+    _serves = Capability.GPU
 
     def __init__(
         self, *, freeze_step: int, backend: str | None = None, timeout: float | None = None
@@ -31,18 +57,22 @@ class OneBitAdam(GradAllReduce):
     def freeze_step(self) -> int:
         return self._freeze_step
 
-    def _plan(self, training: TrainingGraph, fabric: Fabric) -> Choices:
-        for gradient in training.gradients:
-            if gradient.var.sparse:
-                raise TranspileError(
-                    f"OneBitAdam cannot send the sparse gradient of `{gradient.parameter.name}`. "
-                    "Build the embedding with sparse=False, or use GradAllReduce with a codec."
-                )
-        return super()._plan(training, fabric)._replace(options={"freeze_step": self.freeze_step})
+    def _plan(self, training: TrainingGraph, draft: Spec) -> Spec:
+        if draft.sparse:
+            raise TranspileError(
+                f"OneBitAdam cannot send the sparse gradient of `{draft.sparse[0]}`. "
+                "Build the embedding with sparse=False, or use GradAllReduce with a codec."
+            )
+        buckets = fill_buckets(
+            training.gradients, self.bucket_bytes or bucket_limit(training, draft)
+        )
+        spec = draft.extended(OneBitAdamSpec, freeze_step=self.freeze_step)
+        return self._with_buckets(training, spec, buckets)
 
-    def _own_updates(
-        self, training: TrainingGraph, buckets: list[Bucket]
-    ) -> tuple[BucketUpdate, ...]:
+    def _own_rules(
+        self, training: TrainingGraph, spec: Spec, buckets: list[Bucket]
+    ) -> dict[str, Rule]:
         subject = "OneBitAdam stands in for plain Adam or AdamW"
-        reader = UpdateReader(training, ("adam", "adamw"), subject, _WAY_OUT)
-        return reader.read(buckets, RuleKind.FROZEN_ADAM, self.accumulate_steps > 1)
+        way_out = 'Use GradAllReduce(compression="int8"), which takes any optimizer.'
+        reader = OptimizerReader(training, ["adam"], subject, way_out)
+        return read_rules(training, reader, buckets, "frozen adam", accumulates=False)

@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Collection
 
-from ..analysis import Role, roles_of_gained
-from ..decisions import VariablePlan
+from ..analysis.roles import Role, roles_of_gained
 from ..errors import TranspileError
 from ..ir import Program, adapter_for
 from ..ir.executor import notes_on
 from ..ir.graph import Graph
-from ..lowering import lowering_for
-from ..plan import Plan
-from ..rollback import roll_back_until_due
-from ..verifier import verify
+from ..plan.state import Entry, Placement, StateTable
+from ..rewrite.paddle_emitter import emitter_for
+from ..rewrite.verifier import verify
+from .plan import Plan
 
 _WAY_OUT = (
     "Call transpile() after the last minimize(), or in a fleet script give every optimizer to "
@@ -37,24 +36,20 @@ def catch_up(plan: Plan) -> None:
 
 def keep_local(plan: Plan, names: Collection[str]) -> None:
     """For gained variables that some ranks lack."""
-    decisions = plan._decisions
-    variables = (
-        each._replace(role=Role.UNSHARED) if each.name in names and each.role.is_broadcast else each
-        for each in decisions.variables
-    )
-    plan._decisions = dataclasses.replace(
-        decisions, variables=tuple(variables), unshared=frozenset(names)
-    )
+    state = plan.spec.state
+    lacking = set(names).intersection(state.broadcast)
+    state = state.changing(lacking, role=Role.UNSHARED, placement=Placement.LOCAL)
+    _set_state(plan, dataclasses.replace(state, unshared=frozenset(names)))
 
 
 def prepare_to_run(plan: Plan, program: Program, graph: Graph, is_editable: bool) -> None:
     """For a program with the plan's ops that has changed, or has been made from one."""
     _take_in(plan, graph)
-    decisions, ir = plan._decisions, adapter_for(program)
+    spec, ir = plan.spec, adapter_for(program)
     known = notes_on(program).get("writers") or notes_on(plan.main_program)["writers"]
     # What counts data goes on in every run.
-    paced = {e.name for e in decisions.variables if e.role.is_replicated or e.role is Role.UNSHARED}
-    if decisions.replicas > 1:
+    paced = {e.name for e in spec.state.entries if e.role.is_replicated or e.role is Role.UNSHARED}
+    if spec.replicas > 1:
         try:
             _verify(plan, graph)
         except TranspileError as error:
@@ -64,44 +59,45 @@ def prepare_to_run(plan: Plan, program: Program, graph: Graph, is_editable: bool
         for name, var in graph.variables.items()
         if name in paced and len(var.writers) > known.get(name, 0)
     ]
-    if late and decisions.accumulate_steps > 1:
+    if late and spec.accumulate_steps > 1:
         if not is_editable:
             raise RuntimeError(
                 f"ops that write `{late[0].name}` were added after transpile(), and would also "
                 "run when gradients only accumulate. Run the program itself, not a "
                 "CompiledProgram, or add them before transpile()."
             )
-        assert plan._key
+        assert plan.key
         with ir.writing(program) as writer:
-            lowering = lowering_for(writer, decisions, plan._cluster, plan._key)
-            roll_back_until_due(lowering, graph.ops[0], late)
+            emit = emitter_for(writer, spec, plan.cluster, plan.key)
+            emit.roll_back_until_due(graph.ops[0], late)
         graph = ir.read(program)
     note_as_verified(program, graph)
 
 
 def _verify(plan: Plan, graph: Graph) -> None:
-    decisions = plan._decisions
-    for name in decisions.with_role(Role.SHARDED):
+    state = plan.spec.state
+    for name in state.placed(Placement.SHARDED):
         var = graph.variables.get(name)
         for op in (*var.readers, *var.writers) if var else ():
-            if not op.type.startswith("pdc_"):
+            if not op.own:
                 raise TranspileError(
                     f"an op `{op.type}` uses `{name}`, which no rank has whole. Use GradAllReduce."
                 )
-    meeting = [name for name in decisions.meeting if name in graph.variables]
-    verify(graph, decisions.local, meeting, _WAY_OUT)
+    averaged = [name for name in state.averaged if name in graph.variables]
+    verify(graph, state.placed(Placement.LOCAL), averaged, _WAY_OUT)
 
 
 def _take_in(plan: Plan, graph: Graph) -> None:
-    decisions = plan._decisions
-    known = {each.name: each.role for each in decisions.variables}
+    state, local = plan.spec.state, (Placement.LOCAL, Placement.AVERAGED)
+    known = {each.name: each.placement in local for each in state.variables}
     gained = [
-        VariablePlan(var.name, type_, role)
-        for var, role in roles_of_gained(graph, known, decisions.meeting).items()
+        Entry.of_variable(var.name, type_, role)
+        for var, role in roles_of_gained(graph, known).items()
         if (type_ := graph.type_of(var))
     ]
-    plan._decisions = dataclasses.replace(
-        decisions,
-        variables=(*decisions.variables, *gained),
-        gained=decisions.gained | {each.name for each in gained},
-    )
+    names = state.gained | {each.name for each in gained}
+    _set_state(plan, dataclasses.replace(state, entries=(*state.entries, *gained), gained=names))
+
+
+def _set_state(plan: Plan, state: StateTable) -> None:
+    plan.spec = dataclasses.replace(plan.spec, state=state)

@@ -12,22 +12,20 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...ops._core import Stage, note_caller, note_feed, stage_of
+from ...ops._core import has_started, note_caller, note_feed
 from ...ops.cluster import under_launcher
-from ..analysis import Role, trained_alone
+from ..analysis.roles import Role, trained_alone
 from ..ir import Program, adapter_for
 from ..ir.executor import DEFAULT_SCOPE, as_run, is_cpu, notes_on, renew_key, watch_executors
 from ..ir.graph import Graph, Kind
-from ..ir.writer import OpType
-from ..lowering.lowering import handle_name
-from ..plan import Plan
+from ..ir.own_ops import COMM_INIT, load_ops
+from ..rewrite.emitter import handle_name
 from . import changes
 from .between_steps import share_gained
 from .library_runs import before_library_run
-from .own_update import require_no_gradient
+from .plan import Plan
 from .plans import attach, attached_to, live_plans
 from .scopes import handle_in
-from .shard_access import refuse_saving_shards, require_fetchable
 
 _MAX_FORMS = 4096
 
@@ -87,28 +85,27 @@ class _Guard:
         plan = None
         # Also a plan that has left its programs as they were.
         for each in (restarted := (*starting, *notes.get("starts", ()))):
-            each._lives.pop(address, None)
+            each.lives.pop(address, None)
         if starting:
             for each in starting:
                 _require_place(each, run.place)
-                each._scopes.add(address)
-            if any(each not in starting and each._scopes for each in live_plans()):
+                each.scopes.add(address)
+            if any(each not in starting and each.scopes for each in live_plans()):
                 gc.collect()  # those that were dropped give back their threads and sockets
         elif not notes.get("between steps"):
             plan = self._look(program, scope, run.place, is_editable=program is run.program)
-            if plan and plan._decisions.sharding:
-                require_fetchable(plan, program, run.fetch_list)
-            if plan and (packing := plan._decisions.packing) and packing.rules:
-                require_no_gradient(program, run.fetch_list)
+            if plan and run.fetch_list:
+                plan.hooks.check_fetches(plan, program, run.fetch_list)
             if ir.digest(program) != digest:
                 renew_key(run)
                 which = None
-        run.key = hash((run.key, self._renewals[address]))
+        # In Paddle 2.6, registering ops breaks all that has been compiled.
+        run.key = hash((run.key, self._renewals[address], load_ops.cache_info().currsize))
         if starting or renews or len(self._forms) >= _MAX_FORMS:
             self._forms.clear()
         handle = handle_in(scope, plan) if plan and run.feed else None
         wants_feeds = handle and note_feed(handle, _hash_of(run.feed))
-        on_library = plan if plan and plan._decisions.library else None
+        on_library = plan if plan and plan.spec.backend.library else None
         if which and not (restarted or renews):
             watched = weakref.ref(on_library) if on_library else None
             self._forms[which] = _Form(run.key, handle if wants_feeds else None, watched)
@@ -119,7 +116,7 @@ class _Guard:
     def _look(self, program: Program, scope: Any, place: Any, is_editable: bool) -> Plan | None:
         """Returns the plan whose ops it has."""
         plans = live_plans()
-        if (plan := attached_to(program)) and plan._key and changes.is_verified(program):
+        if (plan := attached_to(program)) and plan.key and changes.is_verified(program):
             _require_place(plan, place)
             return plan
         is_default = scope.raw_address() == DEFAULT_SCOPE.raw_address()
@@ -132,10 +129,10 @@ class _Guard:
             changes.prepare_to_run(plan, program, graph, is_editable)
             attach(plan, program)
             return plan
-        for each in (each for each in plans if scope.raw_address() in each._scopes):
-            refuse_saving_shards(each, graph, scope)
+        for each in (each for each in plans if scope.raw_address() in each.scopes):
+            each.hooks.check_other(each, graph, scope)
         owners = [each for each in plans if _owns(each, scope, is_default)]
-        names = {name for each in owners for name in each._decisions.with_role(Role.TRAINED)}
+        names = {name for each in owners for name in each.spec.state.with_role(Role.TRAINED)}
         if (owners or is_claimed) and (name := trained_alone(graph, names)):
             raise RuntimeError(
                 f"this program would train `{name}` on this rank alone: it has none of "
@@ -155,13 +152,13 @@ guard = _Guard()
 def _started_by(program: Program) -> list[Plan]:
     """Those of whose startup programs this is one, or a copy that can join the job."""
     plans = live_plans()
-    if own := [plan for plan in plans if plan._key and plan.startup_program is program]:
+    if own := [plan for plan in plans if plan.key and plan.startup_program is program]:
         return own
     ir = adapter_for(program)
-    if not (plans and ir.has_op(program, OpType.COMM_INIT)):
+    if not (plans and ir.has_op(program, COMM_INIT)):
         return []
     names = ir.initialised_by(program)
-    return [plan for plan in plans if plan._key and handle_name(plan._key) in names]
+    return [plan for plan in plans if plan.key and handle_name(plan.key) in names]
 
 
 @contextmanager
@@ -178,36 +175,39 @@ def _plan_behind(graph: Graph, plans: list[Plan]) -> Plan | None:
     uses_ring = any(each.on_our_ring for op in graph.ops for each in op.walk())
     written = {name for name, var in graph.variables.items() if var.writers}
     for plan in reversed(plans):
-        decisions = plan._decisions
-        if plan._key and handle_name(plan._key) in used:
+        spec = plan.spec
+        if plan.key and handle_name(plan.key) in used:
             return plan
-        if decisions.library and uses_ring and written >= set(decisions.filled(Role.TRAINED)):
+        if (
+            spec.backend.library
+            and uses_ring
+            and written >= set(spec.state.with_role(Role.TRAINED))
+        ):
             return plan
     return None
 
 
 def _owns(plan: Plan, scope: Any, is_default: bool) -> bool:
     """A plan that has started nowhere is taken to be meant for the default scope."""
-    if plan._key is None or plan._decisions.replicas == 1:
+    if plan.key is None or plan.spec.replicas == 1:
         return False
-    if scope.raw_address() in plan._scopes or scope.find_var(handle_name(plan._key)):
+    if scope.raw_address() in plan.scopes or scope.find_var(handle_name(plan.key)):
         return True
-    has_started = plan._scopes or stage_of(plan._key) is not Stage.NOT_STARTED
-    return is_default and not has_started and under_launcher()
+    return is_default and not (plan.scopes or has_started(plan.key)) and under_launcher()
 
 
 def _require_place(plan: Plan, place: Any) -> None:
-    if is_cpu(place) == plan._is_for_cpu:
+    if is_cpu(place) == plan.is_for_cpu:
         return
     way_out = (
         'Use Executor(paddle.CPUPlace()), or select the device first and use backend="auto".'
-        if plan._is_for_cpu
+        if plan.is_for_cpu
         else "Use paddle.static.Executor() with no place. To train on the CPU, call "
         'paddle.set_device("cpu") before transpile().'
     )
     raise RuntimeError(
         f"the executor runs on {place}, but transpile() has chosen the backend "
-        f"{plan._decisions.backend}, for {'the CPU' if plan._is_for_cpu else 'a device'}. {way_out}"
+        f"{plan.spec.backend_name}, for {'the CPU' if plan.is_for_cpu else 'a device'}. {way_out}"
     )
 
 

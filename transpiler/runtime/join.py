@@ -7,14 +7,15 @@ from typing import Any
 import paddle
 
 from ...ops._core import Occasion, abandon_join, begin_join, steps_begun
-from ..errors import TranspileError
 from ..ir import adapter_for
 from ..ir.writer import STATIC_HANDLE
-from ..plan import Plan
+from ..plan.refusals import require
+from ..plan.spec import Capability
 from .checkpoint.agreement import check_weights
-from .checkpoint.job import Job
 from .checkpoint.together import Together
-from .programs import executor_for, joining_program, require_plan
+from .job import Job
+from .plan import Plan
+from .programs import executor_for, program_of, require_plan
 from .replicas import open_replicas
 from .scheduler import restore_scheduler, scheduler_state
 from .scopes import handle_in
@@ -31,8 +32,9 @@ def join(plan: Plan, *, scope: Any = None) -> Iterator[None]:
     optimizer state and scheduler of the rank that ran longest.
     """
     require_plan(plan)
-    if fault := _fault(plan):
-        raise TranspileError(f"join() cannot serve {fault}. Give every rank as many batches.")
+    with adapter_for(plan.main_program).writing(plan.main_program) as writer:
+        obstacle = "a training program with a static collective" * writer.uses(STATIC_HANDLE)
+    require(plan.spec, Capability.JOIN, obstacle)
     if plan.size == 1:
         yield
         return
@@ -52,28 +54,13 @@ def join(plan: Plan, *, scope: Any = None) -> Iterator[None]:
     try:
         yield
         steps = steps_begun(handle)
-        executor_for(plan).run(joining_program(plan), scope=scope)
+        executor_for(plan).run(program_of(plan, plan.hooks.finish_join), scope=scope)
     except BaseException as error:
         abandon_join(handle, type(error).__name__)
         raise
     finally:
         _open.clear()
     _follow_longest(plan, handle, steps)
-
-
-def _fault(plan: Plan) -> str | None:
-    decisions = plan._decisions
-    if decisions.sharding or not decisions.options.keys().isdisjoint(("threads", "freeze_step")):
-        return decisions.rewriter
-    if decisions.packing:
-        return f"{decisions.rewriter} with compression={decisions.packing.codec.name!r}"
-    if decisions.library or decisions.on_gpu:
-        return f"the backend {decisions.backend}"
-    with adapter_for(plan.main_program).writing(plan.main_program) as writer:
-        has_static_collective = writer.uses(STATIC_HANDLE)
-    if has_static_collective:
-        return "a training program with a static collective"
-    return None
 
 
 def _follow_longest(plan: Plan, handle: int, steps: int) -> None:

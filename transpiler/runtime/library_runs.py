@@ -5,17 +5,15 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ...ops._core import Occasion
-from ..plan import Plan
 from .checkpoint.agreement import check_weights
-from .checkpoint.job import Job
-from .programs import executor_for
-from .set_weights import accept_weights, restart_set_weights
+from .job import Job
+from .plan import Plan
 
-_INTERVAL = 100  # as in csrc/core/training/drift.cc
+_INTERVAL = 100  # as in csrc/core/replica/drift.cc
 
 
 def before_library_run(plan: Plan, scope: Any) -> AbstractContextManager[None]:
-    life = plan._life_in(scope)
+    life = plan.life_in(scope)
     if life.is_in_run:
         raise RuntimeError(
             f"a transfer was abandoned: a run ended in an exception on rank {plan.rank}, so the "
@@ -24,17 +22,17 @@ def before_library_run(plan: Plan, scope: Any) -> AbstractContextManager[None]:
     run = life.runs + 1
     if run % _INTERVAL == 0 if run >= _INTERVAL else run & (run - 1) == 0:
         check_weights(Job(plan, scope), Occasion.SYNCHRONIZE)
-    elif plan._decisions.meeting:
-        restart_set_weights(plan, scope, executor_for(plan).place)
+    elif plan.spec.state.averaged:
+        Job(plan, scope).note_changes()
     return _running(plan, scope)
 
 
 @contextmanager
 def _running(plan: Plan, scope: Any) -> Iterator[None]:
-    life = plan._life_in(scope)
+    life = plan.life_in(scope)
     life.is_in_run = plan.size > 1
     yield
     life.is_in_run = False
     life.runs += 1
-    if plan._decisions.meeting:
-        accept_weights(plan, scope)
+    if plan.spec.state.averaged:
+        plan.hooks.accept_changes(Job(plan, scope))

@@ -4,12 +4,12 @@ import weakref
 
 import paddle
 
-from ...ops._core import close_plan
+from ...ops._core import add_plan, close_plan
 from ...ops.exiting import leave_jobs_at_exit
 from ..errors import TranspileError
 from ..ir import Program
 from ..ir.executor import notes_on
-from ..plan import Plan
+from .plan import Plan
 from .scheduler import note_scheduler
 
 _live: list[weakref.ref[Plan]] = []
@@ -21,9 +21,10 @@ def register(plan: Plan) -> None:
     note_scheduler(plan.main_program)
     notes = notes_on(plan.startup_program)
     notes["starts"] = (*notes.get("starts", ()), plan)
-    if plan._key:
+    if plan.key:
+        add_plan(plan.key, plan.spec.document())
         # Paddle never frees a scope, so the handle in it would keep our threads and sockets.
-        weakref.finalize(plan, close_plan, plan._key).atexit = False
+        weakref.finalize(plan, close_plan, plan.key).atexit = False
     leave_jobs_at_exit()
 
 

@@ -1,17 +1,19 @@
 """Small programs that run in a plan's scopes, beside its own two."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
 from ...ops import gpu
+from ..analysis.roles import Role
 from ..ir import Program, adapter_for
 from ..ir.executor import notes_on
-from ..lowering import Lowering, lowering_for
-from ..plan import Plan
+from ..plan.state import Placement
+from ..rewrite.emitter import Emitter
+from ..rewrite.paddle_emitter import emitter_for
 from .changes import catch_up
+from .plan import Plan
 
 
 def require_plan(plan: object) -> None:
@@ -24,61 +26,33 @@ def require_plan(plan: object) -> None:
 
 
 def executor_for(plan: Plan, thread: int = 0) -> Any:
-    if plan._decisions.on_gpu:
-        return paddle.static.Executor(gpu.place_of(thread, plan._decisions.threads))
-    on_device = plan._decisions.library not in (None, "gloo")
-    return paddle.static.Executor(None if on_device else paddle.CPUPlace())
+    if plan.spec.backend.on_gpu:
+        return paddle.static.Executor(gpu.place_of(thread, plan.spec.threads))
+    return paddle.static.Executor(paddle.CPUPlace() if plan.spec.backend.is_for_cpu else None)
+
+
+def program_of(plan: Plan, build: Callable[[Emitter], None]) -> Program:
+    assert plan.key is not None
+    ir = adapter_for(plan.main_program)
+    program = ir.new_program()
+    notes_on(program)["between steps"] = True
+    with ir.writing(program) as writer:
+        build(emitter_for(writer, plan.spec, plan.cluster, plan.key))
+    return program
 
 
 def broadcast_program(plan: Plan, root: int, names: Sequence[str] | None = None) -> Program:
-    program = adapter_for(plan.main_program).new_program()
-    with _lowering(plan, program) as lowering:
-        lowering.broadcast(plan._decisions.broadcast if names is None else names, root)
-        lowering.retake_snapshots(root)
-        if plan._decisions.sharding:
-            lowering.settle_shards(root)
-    return program
+    """Of those variables, or of all, and of the state that the algorithm has added."""
+    state = plan.spec.state
 
+    def build(emit: Emitter) -> None:
+        emit.broadcast(state.broadcast if names is None else names, root)
+        for each in (each for each in state.entries if each.role is Role.SNAPSHOT):
+            emit.writer.assign(*emit.variables([each.source, each.name]))
+        if added := state.where(
+            lambda each: each.role is Role.ADDED and each.placement is Placement.REPLICATED
+        ):
+            emit.broadcast(added, root)
+        plan.hooks.after_broadcast(emit, root)
 
-def sharing_program(plan: Plan, names: Sequence[str]) -> Program:
-    """Broadcasts from rank 0, and leaves all other state alone."""
-    program = adapter_for(plan.main_program).new_program()
-    with _lowering(plan, program) as lowering:
-        lowering.broadcast(names, 0)
-    return program
-
-
-def settling_program(plan: Plan, clear: bool) -> Program:
-    program = adapter_for(plan.main_program).new_program()
-    with _lowering(plan, program) as lowering:
-        lowering.settle_shards(clear=clear)
-    return program
-
-
-def weights_program(plan: Plan, accept: bool) -> Program:
-    program = adapter_for(plan.main_program).new_program()
-    with _lowering(plan, program) as lowering:
-        lowering.settle_parameters(accept)
-    return program
-
-
-def averaging_program(plan: Plan, names: Sequence[str]) -> Program:
-    program = adapter_for(plan.main_program).new_program()
-    with _lowering(plan, program) as lowering:
-        lowering.average(names)
-    return program
-
-
-def joining_program(plan: Plan) -> Program:
-    program = adapter_for(plan.main_program).new_program()
-    with _lowering(plan, program) as lowering:
-        lowering.finish_join()
-    return program
-
-
-@contextmanager
-def _lowering(plan: Plan, program: Program) -> Iterator[Lowering]:
-    assert plan._key is not None
-    notes_on(program)["between steps"] = True
-    with adapter_for(program).writing(program) as writer:
-        yield lowering_for(writer, plan._decisions, plan._cluster, plan._key)
+    return program_of(plan, build)

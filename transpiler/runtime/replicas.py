@@ -1,19 +1,21 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from typing import Any, ClassVar
+from typing import Any
 
 import paddle
 
 from ...ops._core import expect_threads, fail_team, ops_begun, set_threads_run
 from ...ops.callers import delegating
-from ..analysis import Role
+from ..analysis.roles import Role
 from ..ir import Program, adapter_for
-from ..plan import Plan
+from .plan import Plan
 from .programs import broadcast_program, executor_for, require_plan
 from .scopes import has_value
 
 # Some errors, such as the drift check's, come on all threads and leave the job able to go on.
 _SECONDS_TO_FAIL_ALIKE = 1
+
+_open: dict[Plan, "Replicas"] = {}
 
 
 class Replicas:
@@ -23,20 +25,18 @@ class Replicas:
     The scopes stay readable after it has closed.
     """
 
-    _open: ClassVar[dict[Plan, "Replicas"]] = {}
-
     def __init__(self, plan: Plan) -> None:
         require_plan(plan)
         self._plan = plan
-        self._key = plan._key or ""
+        self._key = plan.key or ""
         self._ir = adapter_for(plan.main_program)
-        self.scopes = [paddle.static.Scope() for _ in range(plan._decisions.threads)]
-        self._first_weight = plan._decisions.filled(Role.TRAINED)[0]
+        self.scopes = [paddle.static.Scope() for _ in range(plan.spec.threads)]
+        self._first_weight = plan.spec.state.with_role(Role.TRAINED)[0]
         self._was_opened = False
 
     def __enter__(self) -> "Replicas":
         plan = self._plan
-        if plan in self._open:
+        if plan in _open:
             raise RuntimeError(
                 "this plan already has open Replicas. Use those, or close them first."
             )
@@ -50,15 +50,15 @@ class Replicas:
         self._executors = [executor_for(plan, thread) for thread in range(len(self.scopes))]
         self._pool = ThreadPoolExecutor(len(self.scopes), "replica")
         self._compiled: set[Hashable] = set()
-        self._open[plan] = self
+        _open[plan] = self
         try:
             expect_threads(self._key, len(self.scopes))
             for executor, scope in zip(self._executors, self.scopes, strict=True):
                 executor.run(plan.startup_program, scope=scope)
             if len(self.scopes) > 1:
                 initialised = self._ir.initialised_by(plan.startup_program)
-                names = [name for name in plan._decisions.broadcast if name in initialised]
-                self._run_once(broadcast_program(plan, 0, names))
+                names = [name for name in plan.spec.state.broadcast if name in initialised]
+                self.run_once(broadcast_program(plan, 0, names))
         except BaseException:
             self.__exit__()
             raise
@@ -66,7 +66,7 @@ class Replicas:
 
     def __exit__(self, *_: object) -> None:
         expect_threads(self._key, 0)
-        del self._open[self._plan]
+        del _open[self._plan]
         self._pool.shutdown()
         self._executors.clear()
 
@@ -77,7 +77,7 @@ class Replicas:
 
         If a thread raises, the others are released, and the first exception is raised here.
         """
-        if self._open.get(self._plan) is not self:
+        if _open.get(self._plan) is not self:
             raise RuntimeError("call run() inside `with Replicas(plan) as replicas:`.")
         given = list(feeds) if isinstance(feeds, Iterable) else []
         if len(given) != len(self.scopes) or not all(isinstance(each, Mapping) for each in given):
@@ -117,7 +117,9 @@ class Replicas:
                 "that block too."
             )
 
-    def _run_once(self, program: Program) -> None:
+    def run_once(self, program: Program) -> None:
+        """For this package: one of its small programs, in every scope."""
+
         def run(thread: int) -> Any:
             return executor_for(self._plan, thread).run(program, scope=self.scopes[thread])
 
@@ -155,12 +157,12 @@ class Replicas:
 
 def open_replicas(plan: Plan, scope: Any) -> Replicas | None:
     """Those that a call between steps is meant for, given its `scope=`."""
-    replicas = Replicas._open.get(plan)
+    replicas = _open.get(plan)
     if replicas and (scope is None or any(scope is own for own in replicas.scopes)):
         return replicas
-    if plan._decisions.threads > 1:
+    if plan.spec.threads > 1:
         raise RuntimeError(
-            f"this plan has {plan._decisions.threads} threads. Make the call inside "
+            f"this plan has {plan.spec.threads} threads. Make the call inside "
             "`with Replicas(plan):`, and leave scope= out."
         )
     return None

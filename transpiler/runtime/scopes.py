@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..lowering.lowering import handle_name
-from ..plan import Plan
+from ..rewrite.emitter import handle_name
+from .plan import Plan
 
 
 def has_value(scope: Any, name: str) -> bool:
@@ -20,6 +20,6 @@ def read(scope: Any, name: str) -> NDArray[Any]:
 
 def handle_in(scope: Any, plan: Plan) -> int | None:
     """None unless our own ops carry out the plan, and its startup program has run there."""
-    if plan._key is None or plan._decisions.library or not has_value(scope, handle_name(plan._key)):
+    if plan.key is None or plan.spec.backend.library or not has_value(scope, handle_name(plan.key)):
         return None
-    return int(read(scope, handle_name(plan._key)).item())
+    return int(read(scope, handle_name(plan.key)).item())

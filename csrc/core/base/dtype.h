@@ -22,11 +22,9 @@ enum class DType : int16_t {
   kBool,
 };
 
-inline const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"byte", "float16", "bfloat16", "float32", "float64",
-                                    "int8", "uint8",   "int32",    "int64",   "bool"};
-  return kNames[static_cast<int>(dtype)];
-}
+inline constexpr const char* kDTypeNames[] = {"byte", "float16", "bfloat16", "float32", "float64",
+                                              "int8", "uint8",   "int32",    "int64",   "bool"};
+inline const char* name_of(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
 
 inline size_t size_of(DType dtype) {
   static constexpr size_t kSizes[] = {1, 2, 2, 4, 8, 1, 1, 4, 8, 1};

@@ -147,10 +147,10 @@ class BlockCodec : public Codec {
   std::vector<char> packed_, received_;
 };
 
+[[maybe_unused]] const bool kHasBlockCodecs = [] {
+  for (const auto& [name, format] : kBlockCodecs) add_codec<BlockCodec>(name, format);
+  return true;
+}();
+
 }  // namespace
-
-std::unique_ptr<Codec> make_block_codec(const CodecSetup& setup, BlockFormat format) {
-  return std::make_unique<BlockCodec>(setup, format);
-}
-
 }  // namespace pdc

@@ -5,6 +5,12 @@
 
 namespace pdc {
 
+inline constexpr std::pair<const char*, BlockFormat> kBlockCodecs[] = {
+    {"fp16", BlockFormat::kFp16},
+    {"bf16", BlockFormat::kBf16},
+    {"int8", BlockFormat::kInt8},
+    {"onebit", BlockFormat::kOneBit}};
+
 class BlockLayout {
  public:
   // Whole blocks of one tensor, of which only the tensor's last may be short.

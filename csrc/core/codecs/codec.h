@@ -11,6 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/spec.h"
+#include "core/base/table.h"
+#include "core/base/tensor.h"
 #include "core/collectives/members.h"
 #include "core/kernels/blocks.h"
 
@@ -29,9 +32,13 @@ struct Shape {
 
 struct CodecSetup {
   std::string name;
-  double setting;  // top-k's ratio, or PowerSGD's rank
+  double setting;  // its own to interpret, such as a ratio or a rank
   size_t members;
   std::vector<Shape> shapes;
+
+  // By bucket, from a CodecSetup of transpiler/codecs/packing.py.
+  static std::vector<CodecSetup> all_in(const Spec& spec);
+  void require_fit(const Tensors& tensors) const;
 };
 
 struct Worker {
@@ -70,12 +77,22 @@ class Codec {
   virtual bool exchange(const Workers& workers, Members& members, const AwaitSlice& await) = 0;
 };
 
-std::unique_ptr<Codec> make_codec(const CodecSetup& setup);
+Table<std::function<std::unique_ptr<Codec>(const CodecSetup&)>>& codecs();
+inline std::unique_ptr<Codec> make_codec(const CodecSetup& setup) {
+  return codecs().at(setup.name)(setup);
+}
 
-std::optional<BlockFormat> block_format_of(const std::string& name);
-std::unique_ptr<Codec> make_block_codec(const CodecSetup& setup, BlockFormat format);
-std::unique_ptr<Codec> make_top_k(const CodecSetup& setup);
-std::unique_ptr<Codec> make_power_sgd(const CodecSetup& setup);
+// Adds a codec to the table. It is made from its setup and the `arguments`.
+template <typename Kind, typename... Arguments>
+bool add_codec(const std::string& name, Arguments... arguments) {
+  return codecs().add(
+      name, [=](const CodecSetup& setup) { return std::make_unique<Kind>(setup, arguments...); });
+}
+
+// What is kept for a worker, in floats, and what is sent for each bucket.
+std::pair<size_t, std::vector<size_t>> codec_sizes(const std::vector<CodecSetup>& buckets);
+// Tensors and places are counted through all buckets.
+std::vector<StatePiece> codec_pieces(const std::vector<CodecSetup>& buckets, size_t member);
 
 // Hands out places in a worker's state. Each starts a cache line.
 class StateLayout {

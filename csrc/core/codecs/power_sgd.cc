@@ -157,10 +157,7 @@ class PowerSgdCodec : public Codec {
   std::vector<std::vector<float>> own_lefts_, own_rights_;  // by worker
 };
 
+[[maybe_unused]] const bool kHasPowerSgd = add_codec<PowerSgdCodec>("powersgd");
+
 }  // namespace
-
-std::unique_ptr<Codec> make_power_sgd(const CodecSetup& setup) {
-  return std::make_unique<PowerSgdCodec>(setup);
-}
-
 }  // namespace pdc

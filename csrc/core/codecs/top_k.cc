@@ -159,10 +159,7 @@ class TopKCodec : public Codec {
   std::vector<float> own_, all_;
 };
 
+[[maybe_unused]] const bool kHasTopK = add_codec<TopKCodec>("topk");
+
 }  // namespace
-
-std::unique_ptr<Codec> make_top_k(const CodecSetup& setup) {
-  return std::make_unique<TopKCodec>(setup);
-}
-
 }  // namespace pdc

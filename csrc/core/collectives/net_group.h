@@ -5,8 +5,8 @@
 
 #include "core/collectives/pieces.h"
 #include "core/collectives/routes.h"
-#include "core/collectives/transport.h"
 #include "core/control/channel.h"
+#include "core/transport/transport.h"
 
 namespace pdc {
 

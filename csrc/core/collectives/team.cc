@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kPieceBytes = 256 << 10;
 
 Communicator::Options for_threads(Communicator::Options options, int threads) {
-  options.records_waits = threads == 1;  // otherwise the first Seat does
+  options.records_waits = threads == 1;  // otherwise the first HostGroup does
   return options;
 }
 
@@ -22,7 +22,7 @@ Team::Team(std::shared_ptr<Control> control, const Communicator::Options& option
       communicator_(std::move(control), for_threads(options, threads)),
       started_(threads) {}
 
-void Team::expect_crossings() {
+void Team::expect_codecs() {
   const std::vector<int>& ranks = communicator_.hierarchy().own_host();
   if (ranks.size() == 1 || !communicator_.hierarchy().spans_hosts()) return;
   std::lock_guard lock(mutex_);
@@ -36,11 +36,10 @@ void Team::expect_crossings() {
 int Team::source(const Call& call) const { return std::max(call.root, 0) % threads(); }
 
 Team::Ticket Team::start(int thread, Call call, Buffer buffer, std::shared_ptr<void> owner,
-                         Waiting waiting, Crossing crossing) {
+                         Waiting waiting, Reducer reducer) {
   if (threads() == 1) {
-    if (!crossing) return communicator_.start(call, std::move(buffer), std::move(owner), waiting);
-    return cross({call, {{0, {std::move(buffer), std::move(owner)}}}, std::move(crossing)},
-                 waiting);
+    if (!reducer) return communicator_.start(call, std::move(buffer), std::move(owner), waiting);
+    return cross({call, {{0, {std::move(buffer), std::move(owner)}}}, std::move(reducer)}, waiting);
   }
   call.count = buffer.bytes() / size_of(call.dtype);
   std::unique_lock lock(mutex_);
@@ -50,7 +49,7 @@ Team::Ticket Team::start(int thread, Call call, Buffer buffer, std::shared_ptr<v
   Collective& collective = collectives_[ticket];
   if (!collective.offers.empty()) require_match(thread, call, buffer, collective);
   collective.call = call;
-  if (thread == 0) collective.own_crossing = std::move(crossing);
+  if (thread == 0) collective.reducer = std::move(reducer);
   collective.offers[thread] = {std::move(buffer), std::move(owner)};
   if (static_cast<int>(collective.offers.size()) < threads()) return ticket;
 
@@ -88,20 +87,19 @@ void Team::require_match(int thread, const Call& call, const Buffer& buffer,
 Team::Ticket Team::cross(const Collective& collective, Waiting waiting) {
   Call call = collective.call;
   const Offer& offer = collective.offers.at(source(call));
-  const bool keeps_apart = collective.own_crossing && !communicator_.hierarchy().spans_hosts();
+  const bool keeps_apart = collective.reducer && !communicator_.hierarchy().spans_hosts();
   if (call.root >= 0) {
     call.root /= threads();
   } else if (threads() > 1 && !keeps_apart) {
     add_up(collective, {0, offer.buffer.bytes()}, Results::kToSource);
   }
-  if (!collective.own_crossing)
-    return communicator_.start(call, offer.buffer, offer.owner, waiting);
+  if (!collective.reducer) return communicator_.start(call, offer.buffer, offer.owner, waiting);
 
   std::vector<std::shared_ptr<void>> owners;
   for (const auto& [thread, each] : collective.offers) {
     if (thread == 0 || keeps_apart) owners.push_back(each.owner);
   }
-  Stages stages = collective.own_crossing(offer.buffer, owners);
+  Stages stages = collective.reducer(offer.buffer, owners);
   if (host_) return communicator_.start(call, after_host_mean(call, offer, stages), waiting);
   stages.begin();
   return communicator_.start(call, std::move(stages.work), waiting);
@@ -206,26 +204,6 @@ void Team::spread(const Collective& collective, Range range) const {
       if (thread != from) offer.buffer.write({range.offset + at, bytes}, data);
     }
   });
-}
-
-void Seat::wait(Team::Ticket ticket) {
-  if (threads() == 1 || !recorder()) return team_->wait(ticket);
-  const uint64_t began = Timeline::now();
-  team_->wait(ticket);
-  recorder()->wait(began);
-}
-
-void Seat::failing_all(const std::function<void()>& work) const {
-  try {
-    work();
-  } catch (const CommunicationError& error) {
-    channel().fail(text("on ", name(replica()), ", ", error.what()));
-  }
-}
-
-std::string Seat::name(int replica) const {
-  const std::string rank = text("rank ", replica / team_->threads());
-  return team_->threads() == 1 ? rank : text("thread ", replica % team_->threads(), " of ", rank);
 }
 
 }  // namespace pdc

@@ -22,7 +22,7 @@ class Team {
   };
   // Gets that buffer, and the owner of each worker's. If the job has several hosts there is one
   // worker, with the mean of this host's replicas.
-  using Crossing = std::function<Stages(const Buffer&, const std::vector<std::shared_ptr<void>>&)>;
+  using Reducer = std::function<Stages(const Buffer&, const std::vector<std::shared_ptr<void>>&)>;
 
   // Returns when all ranks have arrived. The threads need not exist yet.
   Team(std::shared_ptr<Control> control, const Communicator::Options& options, int threads);
@@ -31,12 +31,12 @@ class Team {
   int threads() const { return static_cast<int>(started_.size()); }
   const std::vector<int>& host_of() const { return options_.host_of; }
 
-  // Every rank calls this before the first collective with a Crossing.
-  void expect_crossings();
+  // Every rank calls this before the first collective with a Reducer.
+  void expect_codecs();
 
   // Like Communicator's, with `call.root` a replica. Each thread waits once for each ticket.
   Ticket start(int thread, Call call, Buffer buffer, std::shared_ptr<void> owner, Waiting waiting,
-               Crossing crossing = {});
+               Reducer reducer = {});
   // Only for a team of one thread.
   Ticket start(const Call& call, Communicator::Work work, Waiting waiting) {
     return communicator_.start(call, std::move(work), waiting);
@@ -53,7 +53,7 @@ class Team {
   struct Collective {
     Call call;
     std::map<int, Offer> offers;  // by thread
-    Crossing own_crossing;        // the first thread's
+    Reducer reducer;              // the first thread's
     bool is_ready = false;        // all have offered, and the crossing, if any, has started
     Ticket crossing = 0;
     size_t claimed = 0, finished = 0;  // bytes of the result that threads have begun and written
@@ -62,7 +62,7 @@ class Team {
 
   // Whether it needs nothing but the threads' own memory.
   bool is_local(const Collective& collective) const {
-    return channel().job().size() == 1 && !collective.own_crossing;
+    return channel().job().size() == 1 && !collective.reducer;
   }
   // The thread whose buffer crosses to other ranks, and holds a result before the others do.
   int source(const Call& call) const;
@@ -82,55 +82,6 @@ class Team {
   std::condition_variable changed_;
   std::vector<Ticket> started_;  // by thread
   std::map<Ticket, Collective> collectives_;
-};
-
-// One replica's place in its team.
-class Seat {
- public:
-  // Takes in replicas that do not make the same calls as the others.
-  class Escort {
-   public:
-    virtual ~Escort() = default;
-    // Called before each collective, which it may change.
-    virtual void prepare(Call& call, const Buffer& buffer) = 0;
-    // The first of the replicas that do.
-    virtual int first() = 0;
-  };
-
-  Seat(std::shared_ptr<Team> team, int thread) : team_(std::move(team)), thread_(thread) {}
-
-  Channel& channel() const { return team_->channel(); }
-  int threads() const { return team_->threads(); }
-  int thread() const { return thread_; }
-  int replica() const { return first_of(channel().job().rank) + thread_; }
-  int replicas() const { return first_of(channel().job().size()); }
-  int first_of(int rank) const { return rank * team_->threads(); }
-  Team& team() const { return *team_; }
-  // How messages refer to a replica.
-  std::string name(int replica) const;
-
-  // The timeline shows a rank's first thread.
-  Recorder* recorder() const { return thread_ == 0 ? channel().recorder() : nullptr; }
-  void set_escort(Escort* escort) { escort_ = escort; }
-  int first_active() const { return escort_ ? escort_->first() : 0; }
-
-  Team::Ticket start(Call call, Buffer buffer, std::shared_ptr<void> owner, Team::Waiting waiting,
-                     Team::Crossing crossing = {}) {
-    if (escort_) escort_->prepare(call, buffer);
-    return team_->start(thread_, call, std::move(buffer), std::move(owner), waiting,
-                        std::move(crossing));
-  }
-  void wait(Team::Ticket ticket);
-  void run(const Call& call, Buffer buffer) {
-    wait(start(call, std::move(buffer), nullptr, Team::Waiting::kSoon));
-  }
-  // For work that can fail on this rank alone, as on its disk. The others then get the reason.
-  void failing_all(const std::function<void()>& work) const;
-
- private:
-  std::shared_ptr<Team> team_;
-  int thread_;
-  Escort* escort_ = nullptr;
 };
 
 }  // namespace pdc

@@ -64,7 +64,8 @@ void Channel::start_recording(const std::vector<std::string>& terms) {
   Timeline* const timeline = control_->timeline();
   if (!timeline) return;
   std::lock_guard lock(mutex_);
-  recorder_ = std::make_unique<Recorder>(*control_, *timeline, id_, terms);
+  recorder_ =
+      std::make_unique<Recorder>([this] { control_->ask_for_time(); }, *timeline, id_, terms);
 }
 
 uint64_t Channel::start(const Call& call) {

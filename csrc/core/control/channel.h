@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "core/control/call.h"
+#include "core/base/call.h"
 #include "core/control/callers.h"
 #include "core/control/control.h"
 #include "core/control/tally.h"
-#include "core/timeline/recorder.h"
+#include "core/trace/recorder.h"
 
 namespace pdc {
 

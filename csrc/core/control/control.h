@@ -10,7 +10,7 @@
 
 #include "core/control/mesh.h"
 #include "core/control/survey.h"
-#include "core/timeline/timeline.h"
+#include "core/trace/timeline.h"
 
 namespace pdc {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/base/fd.h"
-#include "core/control/job.h"
+#include "core/base/job.h"
 #include "core/control/resolver.h"
 
 namespace pdc {

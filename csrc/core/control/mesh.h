@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "core/base/clock.h"
+#include "core/base/job.h"
 #include "core/control/endpoint.h"
 #include "core/control/handshake.h"
-#include "core/control/job.h"
 #include "core/control/link.h"
 #include "core/control/resolver.h"
 

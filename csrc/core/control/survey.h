@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/control/call.h"
+#include "core/base/call.h"
 
 namespace pdc {
 

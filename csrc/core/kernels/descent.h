@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstddef>
 
-#include "core/base/dtype.h"
+#include "core/base/tensor.h"
 
 namespace pdc {
 
@@ -89,6 +89,26 @@ struct DescentValues {
   // Only half floats have one. A value of it counts for as long as it rounds to the parameter's,
   // so weights that the user sets at any time are where training goes on from.
   char* master;
+};
+
+// One step of an optimizer on a device, for many parameters.
+class DescentKernel {
+ public:
+  struct Step {
+    size_t parameter;
+    Descent descent;  // without what changes from step to step
+    double shrink;
+    const Tensor *rate, *factor;  // the second may be null
+    const Tensor* powers;         // with Adam, those of the two betas
+  };
+
+  virtual ~DescentKernel() = default;
+
+  // Reads the scalars, and advances the powers.
+  virtual void begin(const std::vector<Step>& steps) = 0;
+  // Some values of one parameter. Their update may be put off until launch().
+  virtual void add(size_t parameter, const DescentValues& values, size_t count) = 0;
+  virtual void launch() {}
 };
 
 // Runs the best kernel that this processor has. All kernels give the same bits.

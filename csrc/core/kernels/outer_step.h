@@ -1,9 +1,17 @@
-// What LocalSGD computes of each value at a meeting.
+// An outer optimizer's step, from the change of some parameters since their snapshots:
+//   delta = mean(snapshot - parameter); velocity = momentum * velocity + delta;
+//   parameter = snapshot = snapshot - rate * (delta + momentum * velocity).
+// Without momentum the velocities are left alone. A delta has its parameter's dtype, or float32.
 #pragma once
 
-#include "core/base/dtype.h"
+#include "core/base/tensor.h"
 
 namespace pdc {
+
+// The lists have the same shapes, but there may be no velocities.
+struct OuterOperands {
+  Tensors parameters, snapshots, velocities;
+};
 
 struct OuterOptimizer {
   double rate = 1;

@@ -18,6 +18,8 @@ class ChunkStore {
 
   // Returns the new chunk's number. All are added before any is used.
   virtual size_t add(size_t bytes) = 0;
+  // Takes the space for all chunks.
+  virtual void open() = 0;
   // Brings the chunks to the host's memory, and visits them in order on this thread.
   virtual void pass(const std::vector<size_t>& chunks, Access access, const Visit& visit) = 0;
   // The same for the optimizer's update, which on a device gets the addresses there.

@@ -60,13 +60,12 @@ size_t SwapFile::add(size_t bytes) {
   return chunks_.size() - 1;
 }
 
-void SwapFile::open(const std::string& folder) {
-  folder_ = folder;
+void SwapFile::open() {
   std::error_code not_made;
-  std::filesystem::create_directories(folder, not_made);
-  file_ = Fd([&] { return open_without_name(folder); });
+  std::filesystem::create_directories(folder_, not_made);
+  file_ = Fd([&] { return open_without_name(folder_); });
   if (!file_) {
-    throw CommunicationError(text("cannot make a swap file in ", folder, ": ",
+    throw CommunicationError(text("cannot make a swap file in ", folder_, ": ",
                                   not_made ? not_made.message() : errno_text(),
                                   ". Give offload_dir a folder that every rank can write to."));
   }
@@ -75,7 +74,8 @@ void SwapFile::open(const std::string& folder) {
   // Some file systems take the flag, and refuse the first transfer.
   if (fcntl(file_.get(), F_SETFL, O_DIRECT) < 0 ||
       pwrite(file_.get(), buffers_.get(), kSectorBytes, 0) < 0) {
-    log(text(folder, " refuses direct I/O (", errno_text(), "), so swapping goes through the page ",
+    log(text(folder_, " refuses direct I/O (", errno_text(),
+             "), so swapping goes through the page ",
              "cache. That is slower, and the cache counts towards a container's memory."));
     checked(fcntl(file_.get(), F_SETFL, 0), "turn off direct I/O");
   }

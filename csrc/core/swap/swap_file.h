@@ -17,9 +17,11 @@ class SwapFile : public ChunkStore {
  public:
   static constexpr size_t kBuffers = 24;
 
+  explicit SwapFile(std::string folder) : folder_(std::move(folder)) {}
+
   size_t add(size_t bytes) override;
-  // Makes the folder if need be, and takes the space for all chunks.
-  void open(const std::string& folder);
+  // Makes the folder if need be.
+  void open() override;
 
   // Other threads meanwhile read the chunks to come, and write those that are done.
   void pass(const std::vector<size_t>& chunks, Access access, const Visit& visit) override;
@@ -40,7 +42,7 @@ class SwapFile : public ChunkStore {
 
   std::vector<Chunk> chunks_;
   size_t bytes_ = 0;
-  std::string folder_;
+  const std::string folder_;
   Fd file_;
   std::shared_ptr<char> buffers_;
 };

@@ -9,9 +9,9 @@ namespace {
 class BlockCodec : public Codec {
  public:
   BlockCodec(const CodecSetup& setup, BlockFormat format, CodecContext context)
-      : stream_(context.stream), workers_(*context.crossing.workers), format_(format) {
+      : stream_(context.stream), workers_(*context.codec_groups.workers), format_(format) {
     const BlockLayout layout(setup, format);
-    const int per_member = context.crossing.workers_per_member, me = workers_.member();
+    const int per_member = context.codec_groups.workers_per_member, me = workers_.member();
     std::vector<size_t> starts{0}, offsets,
         served_offsets;  // of each member's message, and each run
     for (int member = 0; member < static_cast<int>(setup.members); ++member) {
@@ -47,7 +47,7 @@ class BlockCodec : public Codec {
       if (worker != me) from_servers_.push_back(to_servers_.back());
     }
 
-    const std::vector<float>& weights = context.crossing.weights;
+    const std::vector<float>& weights = context.codec_groups.weights;
     weights_ = {stream_, weights.size()};
     carry(stream_, weights.data(), weights_.data(), weights.size() * sizeof(float));
     contributions_ = {received - (packed + own_start), own_bytes, weights_.data(), workers_.size()};
@@ -77,11 +77,10 @@ class BlockCodec : public Codec {
   Contributions contributions_{};
 };
 
+[[maybe_unused]] const bool kHasBlockCodecs = [] {
+  for (const auto& [name, format] : kBlockCodecs) gpu::add_codec<BlockCodec>(name, format);
+  return true;
+}();
+
 }  // namespace
-
-std::unique_ptr<Codec> make_block_codec(const CodecSetup& setup, BlockFormat format,
-                                        CodecContext context) {
-  return std::make_unique<BlockCodec>(setup, format, context);
-}
-
 }  // namespace pdc::gpu

@@ -4,7 +4,7 @@
 #include "core/codecs/codec.h"
 #include "cuda/kernels/pack.h"
 #include "cuda/kernels/state.h"
-#include "cuda/nccl/fabric.h"
+#include "cuda/nccl/comm_stream.h"
 
 namespace pdc::gpu {
 
@@ -20,17 +20,19 @@ class Codec {
 
 struct CodecContext {
   cudaStream_t stream;
-  const Crossing& crossing;
+  const CodecGroups& codec_groups;
+  const Lookup& cublas;
+  std::shared_ptr<void>& shared;  // what a worker's codecs may keep for all its buckets
 };
 
-std::unique_ptr<Codec> make_block_codec(const CodecSetup& setup, BlockFormat format,
-                                        CodecContext context);
-std::unique_ptr<Codec> make_top_k(const CodecSetup& setup, CodecContext context);
+inline Table<std::function<std::unique_ptr<Codec>(const CodecSetup&, CodecContext)>> codecs(
+    "codec for a GPU");
 
-// cuBLAS on one stream, for all of a worker's buckets.
-class Products;
-std::shared_ptr<Products> make_products(const Lookup& cublas, cudaStream_t stream);
-std::unique_ptr<Codec> make_power_sgd(const CodecSetup& setup, CodecContext context,
-                                      std::shared_ptr<Products> products);
+template <typename Kind, typename... Arguments>
+bool add_codec(const std::string& name, Arguments... arguments) {
+  return codecs.add(name, [=](const CodecSetup& setup, CodecContext context) {
+    return std::make_unique<Kind>(setup, arguments..., context);
+  });
+}
 
 }  // namespace pdc::gpu

@@ -45,13 +45,18 @@ class Products {
 
 namespace {
 
+std::shared_ptr<Products> products_in(CodecContext context) {
+  if (!context.shared) context.shared = std::make_shared<Products>(context.cublas, context.stream);
+  return std::static_pointer_cast<Products>(context.shared);
+}
+
 class PowerSgdCodec : public Codec {
  public:
-  PowerSgdCodec(const CodecSetup& setup, CodecContext context, std::shared_ptr<Products> products)
+  PowerSgdCodec(const CodecSetup& setup, CodecContext context)
       : stream_(context.stream),
-        workers_(*context.crossing.workers),
-        weight_(context.crossing.weights[workers_.member()]),
-        products_(std::move(products)),
+        workers_(*context.codec_groups.workers),
+        weight_(context.codec_groups.weights[workers_.member()]),
+        products_(products_in(context)),
         layout_(setup),
         lefts_(stream_, layout_.lefts_size),
         rights_(stream_, layout_.rights_size),
@@ -108,15 +113,7 @@ class PowerSgdCodec : public Codec {
   std::vector<Factored> matrices_;
 };
 
+[[maybe_unused]] const bool kHasPowerSgd = add_codec<PowerSgdCodec>("powersgd");
+
 }  // namespace
-
-std::shared_ptr<Products> make_products(const Lookup& cublas, cudaStream_t stream) {
-  return std::make_shared<Products>(cublas, stream);
-}
-
-std::unique_ptr<Codec> make_power_sgd(const CodecSetup& setup, CodecContext context,
-                                      std::shared_ptr<Products> products) {
-  return std::make_unique<PowerSgdCodec>(setup, context, std::move(products));
-}
-
 }  // namespace pdc::gpu

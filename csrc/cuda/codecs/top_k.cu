@@ -9,9 +9,9 @@ class TopKCodec : public Codec {
  public:
   TopKCodec(const CodecSetup& setup, CodecContext context)
       : stream_(context.stream),
-        crossing_(context.crossing),
+        codec_groups_(context.codec_groups),
         layout_(setup),
-        messages_(stream_, crossing_.workers->size() * layout_.words()) {
+        messages_(stream_, codec_groups_.workers->size() * layout_.words()) {
     size_t notes = 0;
     for (const TopKLayout::Part& part : layout_.parts) {
       if (!part.shape.is_vector()) notes += Search::notes_for(part.shape.count());
@@ -20,7 +20,7 @@ class TopKCodec : public Codec {
   }
 
   void run(const std::vector<Floats>& values, CodecState state, int* flag) override {
-    NcclGroup& workers = *crossing_.workers;
+    NcclGroup& workers = *codec_groups_.workers;
     write_message(values, state, message_of(workers.member()));
     workers.all_gather({reinterpret_cast<char*>(messages_.data()), messages_.size() * sizeof(float),
                         DType::kByte, nullptr});
@@ -36,7 +36,7 @@ class TopKCodec : public Codec {
                            part.shape.is_vector() ? nullptr : indices_in(message, part),
                            values[tensor].values, part.sent});
       }
-      add_entries(stream_, entries, crossing_.weights[worker]);
+      add_entries(stream_, entries, codec_groups_.weights[worker]);
       sent.push_back({message, layout_.values});
     }
     // What is not finite counts as largest, so it has been sent.
@@ -71,16 +71,13 @@ class TopKCodec : public Codec {
   }
 
   const cudaStream_t stream_;
-  const Crossing& crossing_;
+  const CodecGroups& codec_groups_;
   const TopKLayout layout_;
   const Array<float> messages_;  // by worker
   Array<uint32_t> notes_;
 };
 
+[[maybe_unused]] const bool kHasTopK = add_codec<TopKCodec>("topk");
+
 }  // namespace
-
-std::unique_ptr<Codec> make_top_k(const CodecSetup& setup, CodecContext context) {
-  return std::make_unique<TopKCodec>(setup, context);
-}
-
 }  // namespace pdc::gpu

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/training/tensor.h"
+#include "core/base/tensor.h"
 #include "cuda/runtime.h"
 
 namespace pdc::gpu {

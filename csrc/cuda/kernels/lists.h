@@ -6,8 +6,8 @@
 
 #include <map>
 
+#include "core/base/tensor.h"
 #include "core/collectives/pieces.h"
-#include "core/training/tensor.h"
 #include "cuda/runtime.h"
 
 namespace pdc::gpu {

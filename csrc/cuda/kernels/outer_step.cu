@@ -4,7 +4,7 @@
 namespace pdc::gpu {
 namespace {
 
-struct Meeting {
+struct OuterItem {
   DType dtype;
   bool has_float_deltas;
   char *parameter, *snapshot, *velocity, *delta;
@@ -19,7 +19,7 @@ struct Meeting {
 
 template <typename T>
 struct MeasureDeltas : ByLane {
-  __device__ void operator()(const Meeting& of, size_t first) const {
+  __device__ void operator()(const OuterItem& of, size_t first) const {
     const Lane lane(first, of.count);
     const Eight<T> parameter = lane.load<T>(of.parameter), snapshot = lane.load<T>(of.snapshot);
     of.with_delta_type<T>([&](auto type) {
@@ -34,7 +34,7 @@ template <typename T>
 struct ApplyDeltas : ByLane {
   OuterOptimizer outer;
 
-  __device__ void operator()(const Meeting& of, size_t first) const {
+  __device__ void operator()(const OuterItem& of, size_t first) const {
     const Lane lane(first, of.count);
     Eight<T> parameter, snapshot = lane.load<T>(of.snapshot), velocity{};
     const bool has_velocity = static_cast<Wide<T>>(outer.momentum) != 0;
@@ -49,28 +49,28 @@ struct ApplyDeltas : ByLane {
   }
 };
 
-std::vector<Meeting> meetings_of(const LocalState& state, const std::vector<Tensor>& deltas) {
-  std::vector<Meeting> meetings;
+std::vector<OuterItem> items_of(const OuterOperands& state, const std::vector<Tensor>& deltas) {
+  std::vector<OuterItem> items;
   for (size_t i = 0; i < deltas.size(); ++i) {
     const Tensor& parameter = state.parameters[i];
-    meetings.push_back({parameter.dtype, deltas[i].dtype == DType::kFloat32, parameter.data,
-                        state.snapshots[i].data,
-                        state.velocities.empty() ? nullptr : state.velocities[i].data,
-                        deltas[i].data, parameter.count()});
+    items.push_back({parameter.dtype, deltas[i].dtype == DType::kFloat32, parameter.data,
+                     state.snapshots[i].data,
+                     state.velocities.empty() ? nullptr : state.velocities[i].data, deltas[i].data,
+                     parameter.count()});
   }
-  return meetings;
+  return items;
 }
 
 }  // namespace
 
-void measure_deltas(cudaStream_t stream, const LocalState& state,
+void measure_deltas(cudaStream_t stream, const OuterOperands& state,
                     const std::vector<Tensor>& deltas) {
-  launch_by_dtype<MeasureDeltas>(stream, meetings_of(state, deltas));
+  launch_by_dtype<MeasureDeltas>(stream, items_of(state, deltas));
 }
 
-void apply_deltas(cudaStream_t stream, const LocalState& state, const std::vector<Tensor>& deltas,
-                  OuterOptimizer outer) {
-  launch_by_dtype<ApplyDeltas>(stream, meetings_of(state, deltas), outer);
+void apply_deltas(cudaStream_t stream, const OuterOperands& state,
+                  const std::vector<Tensor>& deltas, OuterOptimizer outer) {
+  launch_by_dtype<ApplyDeltas>(stream, items_of(state, deltas), outer);
 }
 
 }  // namespace pdc::gpu

@@ -1,15 +1,14 @@
-// A meeting of LocalSGD, before and after its deltas travel. A delta has its parameter's dtype, or
-// under a codec float32.
+// The step of core/kernels/outer_step.h, before and after its deltas travel.
 #pragma once
 
-#include "core/training/meeting.h"
+#include "core/kernels/outer_step.h"
 #include "cuda/runtime.h"
 
 namespace pdc::gpu {
 
-void measure_deltas(cudaStream_t stream, const LocalState& state,
+void measure_deltas(cudaStream_t stream, const OuterOperands& state,
                     const std::vector<Tensor>& deltas);
-void apply_deltas(cudaStream_t stream, const LocalState& state, const std::vector<Tensor>& deltas,
-                  OuterOptimizer outer);
+void apply_deltas(cudaStream_t stream, const OuterOperands& state,
+                  const std::vector<Tensor>& deltas, OuterOptimizer outer);
 
 }  // namespace pdc::gpu

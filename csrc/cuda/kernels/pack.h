@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "core/training/tensor.h"
+#include "core/base/tensor.h"
 #include "cuda/runtime.h"
 
 namespace pdc::gpu {

@@ -19,13 +19,6 @@ struct Product {
   __device__ void operator()() const { to.set(from.get() * factor); }
 };
 
-struct NewCount {
-  int64_t* counter;
-  int64_t count;
-
-  __device__ void operator()() const { *counter = count; }
-};
-
 struct StepCount {
   int64_t* steps;
   int* flag;
@@ -56,10 +49,6 @@ void set_scalars(cudaStream_t stream, const double* values, const std::vector<Te
         {Scalar::of(tensor), {reinterpret_cast<char*>(const_cast<double*>(values++))}, 1});
   }
   launch(stream, Chores{}, products);
-}
-
-void set_counter(cudaStream_t stream, int64_t* counter, int64_t count) {
-  launch(stream, Chores{}, std::vector<NewCount>{{counter, count}});
 }
 
 void count_step(cudaStream_t stream, int64_t* steps, int* flag, bool is_spoiled) {

@@ -1,8 +1,8 @@
 // What a step's kernels read on the device, so that the host need not wait for it.
 #pragma once
 
+#include "core/base/tensor.h"
 #include "core/kernels/blocks.h"
-#include "core/training/tensor.h"
 #include "cuda/runtime.h"
 
 namespace pdc::gpu {
@@ -55,7 +55,6 @@ struct Scalar {
 void scale_scalars(cudaStream_t stream, const std::vector<std::pair<Tensor, double>>& scalars);
 // Sets one value in each tensor, all of which are on the device.
 void set_scalars(cudaStream_t stream, const double* values, const std::vector<Tensor>& tensors);
-void set_counter(cudaStream_t stream, int64_t* counter, int64_t count);
 // Counts a step unless either says that it is spoiled, and clears the flag.
 void count_step(cudaStream_t stream, int64_t* steps, int* flag, bool is_spoiled);
 

@@ -1,7 +1,7 @@
 // Sums over the values of a tensor, and over the runs that make one update.
 #pragma once
 
-#include "core/training/tensor.h"
+#include "core/base/tensor.h"
 #include "cuda/runtime.h"
 
 namespace pdc::gpu {

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "core/base/clock.h"
-#include "core/training/tensor.h"
+#include "core/base/tensor.h"
 #include "cuda/libraries.h"
 
 namespace pdc::gpu {

@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 
 #include "../gpu_support.h"
-#include "cuda/training/engine.h"
+#include "cuda/device/device.h"
 
 // Paddle's headers declare these only beside those of cuDNN and other libraries, which need not be
 // installed. They are weak, so that this file also links against a CPU build.
@@ -31,11 +31,10 @@ const pdc::GpuSupport kSupport{
       return tensor.is_gpu() ? tensor.place().GetDeviceId() : pdc::Tensor::kHost;
     },
     [](int device) -> phi::Place { return phi::GPUPlace(device); },
-    [](pdc::Seat& seat, int buckets) {
+    [](pdc::HostGroup& host) {
       const auto stream = [any = paddle::Tensor()] { return paddle_stream(&any); };
-      return pdc::gpu::make_engine(
-          seat, buckets,
-          {paddle_device(), stream, in_library(paddle_nccl), in_library(paddle_cublas)});
+      return pdc::gpu::make_device(
+          host, {paddle_device(), stream, in_library(paddle_nccl), in_library(paddle_cublas)});
     }};
 
 }  // namespace

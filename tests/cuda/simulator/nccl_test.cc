@@ -20,13 +20,13 @@ class Gate {
 
 // The rest of a step, once the ranks have met for the drift check.
 void exchange(Trainee& trainee, const Tensors& gradients) {
-  trainee.replica.start(0, gradients);
-  trainee.replica.wait(0);
-  trainee.replica.end_step();
+  trainee.start(0, gradients);
+  trainee.wait(0);
+  trainee.end_step();
 }
 
 void average(Trainee& trainee, const Tensors& gradients, const Tensors& weights = {}) {
-  trainee.replica.begin_step(weights);
+  trainee.begin_step(weights);
   exchange(trainee, gradients);
 }
 
@@ -50,13 +50,13 @@ void step_and_go_on(Trainee& trainee, const Tensors& gradients) {
 }
 
 template <typename Body>
-std::vector<std::string> errors_of(Body body, double timeout = 60,
-                                   const Layout& layout = kTwoRanks) {
-  const auto errors = on_every_seat(
+std::vector<std::string> errors_of(Body body, double timeout = 60, const Layout& layout = kTwoRanks,
+                                   const Fields& spec = {}) {
+  const auto errors = on_every_replica(
       layout,
-      [&](pdc::Seat& seat) {
-        Trainee trainee(seat, kOnOneGpu, with_buckets(1));
-        body(trainee, seat.replica());
+      [&](pdc::HostGroup& host) {
+        Trainee trainee(host, kOnOneGpu, spec);
+        body(trainee, host.replica());
       },
       timeout);
   CHECK(nccl_faults.open_communicators == 0);
@@ -67,33 +67,31 @@ std::vector<std::string> errors_of(Body body, double timeout = 60,
 
 TEST(a_step_takes_no_memory_and_starts_a_transfer_without_waiting_for_the_device) {
   for (const std::string codec : {"", "fp16", "onebit", "topk", "powersgd"}) {
-    const auto errors = errors_of([&](Trainee& trainee, int rank) {
-      const Memory& memory = trainee.memory;
-      const pdc::Compressor::Options options{
-          {{codec, codec == "topk" ? 1.0 : 2, 2, {{20, 30}, {1, 1}}}}, 0};
-      if (!codec.empty()) {
-        const size_t floats = 2 * pdc::Compressor::sizes(options.buckets).first;
-        trainee.replica.compress(options, memory.zeros(DType::kInt64, 1),
-                                 memory.zeros(DType::kFloat32, floats), {});
-      }
-      const Tensors gradients = ones(trainee), weights = ones(trainee),
-                    late{memory.make(DType::kFloat32, Values(600, 2 + 2 * rank))};
-      settle_in(trainee, gradients, weights);
-      const std::string bytes = memory.bytes_of(late[0]);
+    const NamedCodec named{codec, codec == "topk" ? 1 : 2};
+    const Fields spec =
+        codec.empty() ? Fields() : with_codec(kTwoRanks, named, {{{20, 30}, {1, 1}}});
+    const auto errors = errors_of(
+        [&](Trainee& trainee, int rank) {
+          const Memory& memory = trainee.memory;
+          const Tensors gradients = ones(trainee), weights = ones(trainee),
+                        late{memory.make(DType::kFloat32, Values(600, 2 + 2 * rank))};
+          settle_in(trainee, gradients, weights);
+          const std::string bytes = memory.bytes_of(late[0]);
 
-      const size_t allocations = simulator::allocations;
-      for (int step = 0; step < 3; ++step) {
-        trainee.replica.begin_step(weights);
-        Gate backward_pass(memory.stream());
-        memory.write(gradients[0], bytes);
-        trainee.replica.start(0, gradients);
-        backward_pass.open();
-        trainee.replica.wait(0);
-        trainee.replica.end_step();
-      }
-      CHECK(simulator::allocations == allocations);
-      CHECK(are_alike(memory.values_of(gradients[0]), Values(600, 3), 1e-5));
-    });
+          const size_t allocations = simulator::allocations;
+          for (int step = 0; step < 3; ++step) {
+            trainee.begin_step(weights);
+            Gate backward_pass(memory.stream());
+            memory.write(gradients[0], bytes);
+            trainee.start(0, gradients);
+            backward_pass.open();
+            trainee.wait(0);
+            trainee.end_step();
+          }
+          CHECK(simulator::allocations == allocations);
+          CHECK(are_alike(memory.values_of(gradients[0]), Values(600, 3), 1e-5));
+        },
+        60, kTwoRanks, spec);
     CHECK(errors[0].empty() && errors[1].empty());
   }
 }
@@ -104,13 +102,13 @@ TEST(the_backward_pass_goes_on_while_a_bucket_waits_for_a_peer) {
       [&](Trainee& trainee, int rank) {
         const Tensors gradients = ones(trainee);
         settle_in(trainee, gradients);
-        trainee.replica.begin_step({});
+        trainee.begin_step();
         if (rank == 1) has_gone_on.get_future().wait();
-        trainee.replica.start(0, gradients);
+        trainee.start(0, gradients);
         if (rank == 0)
           simulator::enqueue(trainee.memory.stream(), [&] { has_gone_on.set_value(); });
-        trainee.replica.wait(0);
-        trainee.replica.end_step();
+        trainee.wait(0);
+        trainee.end_step();
       },
       10);
   CHECK(errors[0].empty() && errors[1].empty());
@@ -120,13 +118,13 @@ TEST(a_rank_that_ends_with_transfers_under_way_finishes_them) {
   const auto errors = errors_of([&](Trainee& trainee, int rank) {
     const Tensors gradients = ones(trainee);
     settle_in(trainee, gradients);
-    trainee.replica.begin_step({});
-    if (rank == 1) return trainee.replica.start(0, gradients);
+    trainee.begin_step();
+    if (rank == 1) return trainee.start(0, gradients);
     usleep(300000);
     exchange(trainee, gradients);
     usleep(300000);
     CHECK(trainee.memory.values_of(gradients[0]) == Values(600, 1));
-    trainee.replica.seat().channel().check_usable();
+    trainee.replica.host().channel().check_usable();
   });
   CHECK(errors[0].empty() && errors[1].empty());
 }
@@ -135,7 +133,7 @@ TEST(a_peer_that_has_exited_is_named_and_the_device_is_set_free) {
   const auto errors = errors_of([&](Trainee& trainee, int rank) {
     const Tensors gradients = ones(trainee);
     settle_in(trainee, gradients);
-    trainee.replica.begin_step({});
+    trainee.begin_step();
     if (rank == 1) return;
     exchange(trainee, gradients);
     step_and_go_on(trainee, gradients);
@@ -151,7 +149,7 @@ TEST(a_silent_peer_is_named_at_the_timeout) {
       [&](Trainee& trainee, int rank) {
         const Tensors gradients = ones(trainee);
         settle_in(trainee, gradients);
-        trainee.replica.begin_step({});
+        trainee.begin_step();
         if (rank == 1) has_failed.get_future().wait();
         const std::shared_ptr<void> telling(nullptr, [&](void*) {
           if (rank == 0) has_failed.set_value();
@@ -192,13 +190,13 @@ TEST(a_transfer_that_fails_after_its_start_throws_before_the_update) {
       [&](Trainee& trainee, int) {
         const Tensors gradients = ones(trainee);
         settle_in(trainee, gradients);
-        trainee.replica.begin_step({});
+        trainee.begin_step();
         Gate backward_pass(trainee.memory.stream());
-        trainee.replica.start(0, gradients);
+        trainee.start(0, gradients);
         has_started = true;
         nccl_faults.reports_an_error = 0;
         backward_pass.open();
-        trainee.replica.wait(0);
+        trainee.wait(0);
       },
       60, {{0}, 1});
   CHECK(has_started && contains(errors[0], "a system error"));
@@ -215,7 +213,7 @@ TEST(an_abandoned_step_frees_the_peers_device) {
   const auto errors = errors_of([&](Trainee& trainee, int rank) {
     const Tensors gradients = ones(trainee);
     settle_in(trainee, gradients);
-    if (rank == 1) trainee.replica.begin_step({});
+    if (rank == 1) trainee.begin_step();
     step_and_go_on(trainee, gradients);
   });
   for (const std::string& error : errors)
@@ -227,7 +225,7 @@ TEST(a_library_that_will_not_do_and_a_gradient_on_the_cpu_are_refused) {
   const Site old{kOnOneGpu.device, [](const char* name) {
                    return contains(name, "RankConfig") ? nullptr : find_in_nccl_stand_in(name);
                  }};
-  CHECK(contains(on_every_seat(alone, [&](pdc::Seat& seat) { Trainee(seat, old, {}); })[0],
+  CHECK(contains(on_every_replica(alone, [&](pdc::HostGroup& host) { Trainee(host, old, {}); })[0],
                  "cannot find ncclCommInitRankConfig"));
   const auto errors =
       errors_of([](Trainee& trainee,

@@ -10,7 +10,8 @@ import paddle
 from ...errors import TranspileError
 from ..adapter import IN_CONTROL_FLOW, NO_OPERAND, Program
 from ..graph import Graph, TensorType
-from ..writer import OpType, Writer
+from ..own_ops import OwnOp
+from ..writer import Writer
 from . import reader
 from .writer import LegacyWriter
 
@@ -31,8 +32,8 @@ class LegacyAdapter:
     def replaces_variables(self, program: Program) -> bool:
         return False
 
-    def has_op(self, program: Program, type_: OpType) -> bool:
-        return any(op.type == type_.value for op in program.global_block().ops)
+    def has_op(self, program: Program, type_: OwnOp) -> bool:
+        return any(op.type == type_.type for op in program.global_block().ops)
 
     def digest(self, program: Program) -> int:
         # Paddle's own hash misses what has changed before a flush, as by paddle.static.save.

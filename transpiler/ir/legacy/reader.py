@@ -11,17 +11,8 @@ import paddle
 from paddle.base import core
 
 from ..adapter import Program
-from ..graph import (
-    COLLECTIVES,
-    RANGE_TRACKERS,
-    VARYING,
-    Graph,
-    Kind,
-    Op,
-    TensorType,
-    Var,
-    slot_name,
-)
+from ..graph import Graph, Kind, Op, TensorType, Var, slot_name
+from ..paddle_ops import COLLECTIVES, RANGE_TRACKERS, VARYING
 from ..writer import RING
 
 VarType = core.VarDesc.VarType
@@ -65,7 +56,8 @@ class _Reader:
             name: var for block in reversed(program.blocks) for name, var in block.vars.items()
         }
         self._vars: dict[str, Var] = {}
-        self.graph = Graph([], {}, functools.cache(self._type_of), self._find, self._describe)
+        type_of, describe = functools.cache(self._type_of), functools.cache(self._describe)
+        self.graph = Graph([], {}, type_of, self._find, describe)
         block = program.global_block()
         for parameter in block.all_parameters():
             self._var(parameter.name, is_read=True)

@@ -15,7 +15,8 @@ from paddle.base import core, framework
 from ....ops.paddle_devices import library_for_device
 from ..adapter import Program
 from ..graph import Op, TensorType, Var
-from ..writer import COUNTER, RING, Binary, OpType
+from ..own_ops import COMM_INIT, STATIC_INIT, UPDATE_IS_DUE, OwnOp
+from ..writer import COUNTER, RING, Binary
 from .reader import DENSE, VarType, initialised_by
 
 Slots = Mapping[str, Sequence[str]]
@@ -179,9 +180,9 @@ class LegacyWriter:
         """Here detach() is an op like any other, and has moved with its readers."""
 
     def remove(self, ops: Sequence[Op]) -> None:
-        for gather in (op for op in ops if op.type == OpType.GATHER_ROWS):
-            for own, gathered in zip(gather.inputs[1:], gather.outputs[1:], strict=True):
-                for reader in gathered.readers:
+        for op in (op for op in ops if op.own):  # those of replace_rows() give new variables
+            for own, gathered in zip(op.inputs[1:], op.outputs[1:], strict=False):
+                for reader in gathered.readers if gathered is not own else ():
                     self._ops[reader.address]._rename_input(gathered.address, own.address)
         LegacyWriter(framework.Program())._take(self._ops[op.address] for op in ops)
 
@@ -200,12 +201,12 @@ class LegacyWriter:
         self._fill(name, type_, 0)
         self._from_scope[name] = Var(name)
 
-    def comm_init(self, type_: OpType, handle: str, **attributes: Any) -> None:
-        inits = (OpType.COMM_INIT, OpType.STATIC_INIT)
+    def comm_init(self, type_: OwnOp, handle: str, **attributes: Any) -> None:
+        inits = (COMM_INIT.type, STATIC_INIT.type)
         ours = [op.output("Handle") for op in self._ops if op.type in inits]
         self._declare(handle, COUNTER)
         after = {"After@OPTIONAL": ours[-1]} if ours else {}
-        self._add(type_.value, after, {"Handle": [handle]}, **attributes)
+        self._add(type_.type, after, {"Handle": [handle]}, **attributes)
         self._from_scope[handle] = Var(handle)
 
     def device_init(self, library: str, rank: int, endpoints: Sequence[str]) -> None:
@@ -221,27 +222,27 @@ class LegacyWriter:
         self._add("c_comm_init", {"X": [name]}, {}, **member, **job)
 
     def custom(
-        self, type_: OpType, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
+        self, type_: OwnOp, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
     ) -> None:
         if isinstance(tensors, Var):
             suffix, names = "", [tensors.address]
         else:
             suffix, names = "@VECTOR", [var.address for var in tensors]
         outputs = {"HandleOut": [handle.address]}
-        if len(_protos()[type_.value].outputs) > 1:
+        if len(_protos()[type_.type].outputs) > 1:
             outputs[f"Out{suffix}"] = names
         self._add(
-            type_.value, {"Handle": [handle.address], f"X{suffix}": names}, outputs, **attributes
+            type_.type, {"Handle": [handle.address], f"X{suffix}": names}, outputs, **attributes
         )
 
     def static_collective(
-        self, type_: OpType, handle: Var, operand: Any, result: TensorType, **attributes: int
+        self, type_: OwnOp, handle: Var, operand: Any, result: TensorType, **attributes: int
     ) -> Any:
         value = self._block.var(self._new_var(operand.dtype))
         value.desc.set_shape(result.shape)
         value.stop_gradient = operand.stop_gradient
         self._add(
-            type_.value,
+            type_.type,
             {"Handle": [handle.address], "X": [operand.name]},
             {"HandleOut": [handle.address], "Out": [value.name]},
             op_role=int(self.program._op_role),
@@ -252,20 +253,19 @@ class LegacyWriter:
     def update_is_due(self, handle: Var, by_optimizer: bool) -> Var:
         due = self._new_var(VarType.BOOL)
         slots = {"Handle": [handle.address]}, {"Due": [due]}
-        self._add(OpType.UPDATE_IS_DUE.value, *slots, by_optimizer=by_optimizer)
+        self._add(UPDATE_IS_DUE.type, *slots, by_optimizer=by_optimizer)
         return Var(due)
 
-    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
+    def replace_rows(self, type_: OwnOp, handle: Var, ops: Sequence[Op], **attributes: Any) -> None:
         lookups = [self._ops[op.address] for op in ops if op.looks_up_rows]
         slots = list(itertools.product(lookups, ("Ids", "Out@GRAD")))
         own = [lookup.input(slot)[0] for lookup, slot in slots]
         gathered = [self._like(Var(name)) for name in own]
         self._add(
-            OpType.GATHER_ROWS.value,
+            type_.type,
             {"Handle": [handle.address], "X@VECTOR": own},
             {"HandleOut": [handle.address], "Out@VECTOR": gathered},
-            table=table,
-            extra_row=extra_row,
+            **attributes,
         )
         self.move(ops)
         for (lookup, slot), name in zip(slots, gathered, strict=True):

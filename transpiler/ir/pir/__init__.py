@@ -10,7 +10,8 @@ import paddle
 from ...errors import TranspileError
 from ..adapter import IN_CONTROL_FLOW, NO_OPERAND, Program
 from ..graph import Graph, TensorType
-from ..writer import OpType, Writer
+from ..own_ops import OwnOp
+from ..writer import Writer
 from . import reader, writer
 
 
@@ -32,8 +33,8 @@ class PirAdapter:
         ops = program.global_block().ops
         return any(op.name() == "builtin.shadow_output" for op in ops) and not self.feeds(program)
 
-    def has_op(self, program: Program, type_: OpType) -> bool:
-        return any(op.name() == f"custom_op.{type_.value}" for op in program.global_block().ops)
+    def has_op(self, program: Program, type_: OwnOp) -> bool:
+        return any(op.name() == f"custom_op.{type_.type}" for op in program.global_block().ops)
 
     def digest(self, program: Program) -> int:
         return hash(str(program))

@@ -12,17 +12,8 @@ import paddle
 from paddle.base.libpaddle import pir
 
 from ..adapter import Program
-from ..graph import (
-    COLLECTIVES,
-    RANGE_TRACKERS,
-    VARYING,
-    Graph,
-    Kind,
-    Op,
-    TensorType,
-    Var,
-    slot_name,
-)
+from ..graph import Graph, Kind, Op, TensorType, Var, slot_name
+from ..paddle_ops import COLLECTIVES, RANGE_TRACKERS, VARYING
 from ..writer import RING
 
 # The attribute that holds the variable's name, for ops that declare one and ops that set one.
@@ -79,7 +70,8 @@ class _Reader:
         self._vars: dict[int, list[Var]] = {
             value.hash(): [Var(name, Kind.OURS, name)] for name, value in block.kwargs().items()
         }
-        self.graph = Graph([], {}, functools.cache(self._type_of), self._find, self._describe)
+        type_of, describe = functools.cache(self._type_of), functools.cache(self._describe)
+        self.graph = Graph([], {}, type_of, self._find, describe)
         for position, native in enumerate(self._native):
             if op := self._read(native, position):
                 self.graph.ops.append(op)

@@ -12,7 +12,8 @@ from paddle.base.libpaddle import pir
 
 from ..adapter import Program
 from ..graph import Op, TensorType, Var
-from ..writer import COUNTER, RING, Binary, OpType
+from ..own_ops import UPDATE_IS_DUE, OwnOp
+from ..writer import COUNTER, RING, Binary
 from .reader import initialisers
 
 _DETACH = "pd_op.share_data_"
@@ -177,10 +178,10 @@ class PirWriter:
         _pir_ops.set_parameter(value, name)
         self._from_scope[name] = Var(_pir_ops.parameter(name))
 
-    def comm_init(self, type_: OpType, handle: str, **attributes: Any) -> None:
+    def comm_init(self, type_: OwnOp, handle: str, **attributes: Any) -> None:
         ours = [op for op in self._ops if op.name().startswith("custom_op.pdc_")]
         after = ours[-1].result(0) if ours else None
-        [value] = _C_ops._run_custom_op(type_.value, after, *attributes.values())
+        [value] = _C_ops._run_custom_op(type_.type, after, *attributes.values())
         self._set(handle, value)
         self._handle = handle
 
@@ -188,18 +189,18 @@ class PirWriter:
         raise NotImplementedError("PIR has no op that makes a communicator")
 
     def custom(
-        self, type_: OpType, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
+        self, type_: OwnOp, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
     ) -> None:
         token = handle.address
         if isinstance(tensors, Var):
-            _C_ops._run_custom_op(type_.value, token, self._value(tensors), *attributes.values())
+            _C_ops._run_custom_op(type_.type, token, self._value(tensors), *attributes.values())
             return
         key = tuple(tensors)
         if key not in self._vectors:
             self._vectors[key] = _pir_ops.builtin_combine(list(map(self._value, tensors)))
         vector = self._vectors[key]
         # Paddle's time is quadratic in the length of a vector, so build with one element and swap.
-        results = _C_ops._run_custom_op(type_.value, token, [token], *attributes.values())
+        results = _C_ops._run_custom_op(type_.type, token, [token], *attributes.values())
         op = results[0].get_defining_op()
         placeholder = op.operand_source(1).get_defining_op()
         op.operand(1).set_source(vector)
@@ -211,19 +212,19 @@ class PirWriter:
             result.set_type(vector.type())
 
     def static_collective(
-        self, type_: OpType, handle: Var, operand: Any, result: TensorType, **attributes: int
+        self, type_: OwnOp, handle: Var, operand: Any, result: TensorType, **attributes: int
     ) -> Any:
         token, value = _C_ops._run_custom_op(
-            type_.value, handle.address, operand, *attributes.values()
+            type_.type, handle.address, operand, *attributes.values()
         )
         token.stop_gradient, value.stop_gradient = True, operand.stop_gradient
         return value
 
     def update_is_due(self, handle: Var, by_optimizer: bool) -> Var:
-        [due] = _C_ops._run_custom_op(OpType.UPDATE_IS_DUE.value, handle.address, by_optimizer)
+        [due] = _C_ops._run_custom_op(UPDATE_IS_DUE.type, handle.address, by_optimizer)
         return Var(due)
 
-    def gather_rows(self, handle: Var, ops: Sequence[Op], table: int, extra_row: int) -> None:
+    def replace_rows(self, type_: OwnOp, handle: Var, ops: Sequence[Op], **attributes: Any) -> None:
         raise NotImplementedError("the reader finds no sparse gradients in PIR")
 
     def assign(self, source: Var, target: Var) -> None:

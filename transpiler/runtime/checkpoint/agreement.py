@@ -6,34 +6,38 @@ import numpy as np
 import xxhash
 
 from ....ops._core import Occasion
-from ...analysis import Role, influencing
+from ...analysis.roles import Role, influencing
 from ...ir import adapter_for
-from ..programs import sharing_program
+from ...plan.state import Entry
+from ..job import Job
+from ..programs import program_of
 from ..scheduler import rate_name
 from ..scopes import has_value, read
 from .dtypes import widened
-from .job import Job, Kept
 from .store import Array
 from .together import Together, together
 
-# As in csrc/core/training/drift.cc.
+# As in csrc/core/replica/drift.cc.
 _ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6, "float32": 2**-16, "float64": 2**-45}
 
 
 def check_weights(job: Job, occasion: Occasion) -> None:
-    """The drift check, in full. Under LocalSGD it is of what the replicas started from."""
-    job.settle_weights()
-    rate, weights = rate_name(job.plan.main_program), (Role.TRAINED, Role.CONSTANT, None)
-    kept = [each for each in job.shared.values() if each.role in weights and each.name != rate]
-    kept = [each for each in kept if each.name not in job.decisions.gained]
+    """The drift check, in full. Of averaged parameters it compares the snapshots."""
+    job.note_changes()
+    rate, weights = (
+        rate_name(job.plan.main_program),
+        (Role.TRAINED, Role.CONSTANT, Role.SNAPSHOT, Role.ADDED),
+    )
+    kept = [each for each in job.shared if each.role in weights and each.name != rate]
+    kept = [each for each in kept if each.name not in job.state.gained]
     with together(job, occasion) as ranks:
         if drift := find_drift(job, ranks, differing(job, ranks, kept)):
             raise RuntimeError(drift)
 
 
-def differing(job: Job, ranks: Together, kept: Collection[Kept]) -> dict[Kept, int]:
+def differing(job: Job, ranks: Together, kept: Collection[Entry]) -> dict[Entry, int]:
     """Those that are not equal everywhere, each with a replica that differs from the first."""
-    if job.decisions.replicas == 1:
+    if job.spec.replicas == 1:
         return {}
 
     def checksum(scope: object, name: str) -> str:
@@ -45,7 +49,7 @@ def differing(job: Job, ranks: Together, kept: Collection[Kept]) -> dict[Kept, i
     if len({total for threads in totals for total in threads}) == 1:
         return {}
     first, *others = (sums for threads in ranks.each(lambda: own) for sums in threads)
-    odd: dict[Kept, int] = {}
+    odd: dict[Entry, int] = {}
     for replica, sums in enumerate(others, 1):
         for each, expected, found in zip(kept, first, sums, strict=True):
             if found != expected:
@@ -53,25 +57,25 @@ def differing(job: Job, ranks: Together, kept: Collection[Kept]) -> dict[Kept, i
     return odd
 
 
-def may_differ(job: Job, kept: Collection[Kept]) -> set[Kept]:
+def may_differ(job: Job, kept: Collection[Entry]) -> set[Entry]:
     """State that no parameter depends on, such as the counter of a moving average that one rank
     evaluates with; and the bytes of an RNN's dropout.
     """
     if not (state := {each for each in kept if each.role is Role.STATE}):
         return set()
-    main, decisions = job.plan.main_program, job.decisions
+    main, spec = job.plan.main_program, job.spec
     variables = adapter_for(main).read(main).variables
-    sources = influencing(variables[name] for name in decisions.filled(Role.TRAINED))
+    sources = influencing(variables[name] for name in spec.state.with_role(Role.TRAINED))
     return {
         each
         for each in state
-        if variables.get(each.name) not in sources or decisions.types[each.name].dtype == "uint8"
+        if variables.get(each.name) not in sources or spec.state.types[each.name].dtype == "uint8"
     }
 
 
-def find_drift(job: Job, ranks: Together, odd: dict[Kept, int]) -> str | None:
+def find_drift(job: Job, ranks: Together, odd: dict[Entry, int]) -> str | None:
     """What rounding explains is taken from the first replica instead. Otherwise nothing changes."""
-    types = job.decisions.types
+    types = job.state.types
     # Constants first: if the learning rate differs, it is why the parameters do.
     for each in sorted(odd, key=lambda each: each.role is not Role.CONSTANT):
         if each.role not in (Role.TRAINED, Role.STATE) or not types[each.name].is_float:
@@ -80,7 +84,7 @@ def find_drift(job: Job, ranks: Together, odd: dict[Kept, int]) -> str | None:
         return None
     names = [each.name for each in sorted(odd, key=lambda each: each.role is not Role.TRAINED)]
     own = [{name: read(scope, name) for name in names} for scope in job.scopes]
-    job.run(sharing_program(job.plan, names))
+    job.run(program_of(job.plan, lambda emit: emit.broadcast(names, 0)))
     apart = [
         (names.index(name), replica)
         for replica, scope, values in zip(job.replicas, job.scopes, own, strict=True)
@@ -103,7 +107,7 @@ def _is_near(own: Array, first: Array, allowance: float) -> bool:
 
 
 def _describe(job: Job, name: str, replica: int) -> str:
-    noun = "rank" if job.decisions.threads == 1 else "replica"
+    noun = "rank" if job.spec.threads == 1 else "replica"
     return (
         f"the replicas have drifted apart: `{name.partition('@')[0]}` differs between {noun} 0 and "
         f"{noun} {replica}. After one rank has loaded or set weights, call "

@@ -5,15 +5,14 @@ import functools
 
 import numpy as np
 
-from ....ops.loader import build_shim, load_ops
+from ....ops.loader import load_shim
 from .store import Array
 
 
 @functools.cache
 def _shim() -> ctypes.CDLL:
     """Paddle 2.6 shows Python only the seed of its generator, and not how far it has come."""
-    load_ops()
-    shim = ctypes.CDLL(str(build_shim()))
+    shim = load_shim()
     shim.pdc_generator_state.restype = ctypes.c_char_p
     return shim
 

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from ....ops._core import Occasion, resume
-from ...analysis import Role
+from ...analysis.roles import Role
 from ...errors import CheckpointError
-from ...ir.graph import TensorType
-from ...plan import Plan
+from ...plan.state import Entry, Resize
+from ..job import Job
+from ..plan import Plan
+from ..programs import require_plan
 from ..scheduler import can_restore, rate_name, restore_scheduler
 from ..scopes import has_value, read
 from . import directory as folders
 from .dtypes import narrowed, stored_as, widened
 from .generator import restore_generator
-from .job import SHARED, Job, owner_name
 from .shards import ShardLoader, is_state
-from .store import Array, Stored
+from .store import SHARED, Array, Stored, owner_name
 from .together import Together, together
 from .unsent import UnsentLoader
 
@@ -35,6 +36,7 @@ def load_checkpoint(
     Returns the `extra` that was saved; or None, with `missing_ok`, if there is no checkpoint.
     `scope` is as for `broadcast_parameters`.
     """
+    require_plan(plan)
     job = Job(plan, scope)
     loads: list[_Load] = []
     with together(job, Occasion.LOAD) as ranks:
@@ -62,11 +64,12 @@ def _newest(directory: Path) -> str | None:
     return "." if folders.is_checkpoint(directory) else older[-1].name if older else None
 
 
-def _fits(values: Array, type_: TensorType, role: Role | None) -> bool:
+def _fits(values: Array, entry: Entry) -> bool:
+    type_ = entry.type
     if values.dtype != stored_as(type_.dtype):
         return False
     # A metric's counts, and the bytes of an RNN's dropout, may outgrow their stated shapes.
-    if role is Role.COUNTER or type_.dtype == "uint8" or -1 in type_.shape:
+    if entry.role is Role.COUNTER or type_.dtype == "uint8" or -1 in type_.shape:
         return True
     # The IRs differ in whether a scalar has an axis.
     return values.shape == type_.shape or values.size == type_.elements == 1
@@ -78,14 +81,13 @@ class _Load:
     def __init__(self, job: Job, stored: Stored) -> None:
         self._job, self._stored, self._saved = job, stored, stored.content
         self._main = job.plan.main_program
-        self._is_resized = self._saved["replicas"] != job.decisions.replicas
-        self._types = job.decisions.types
+        self._is_resized = self._saved["replicas"] != job.spec.replicas
         self._require_fit()
         self._require_scheduler()
         self._shards = ShardLoader(job, stored)
         shared = stored.tensors(SHARED, self._is_plain) | self._shards.whole
         if self._is_resized:
-            shared |= self._mean_parameters()
+            shared |= self._means()
         self._variables: list[dict[str, Array]] = []
         self._sums: list[list[bytes]] = []
         self._generator = None
@@ -110,7 +112,7 @@ class _Load:
 
     def _require_fit(self) -> None:
         job, saved, path = self._job, self._saved, self._stored.manifest
-        model, trained = job.model_as_in(saved["model"]), job.decisions.with_role(Role.TRAINED)
+        model, trained = job.model_as_in(saved["model"]), job.state.with_role(Role.TRAINED)
         for name in (*trained, *model, *saved["model"]):
             there, here = (each.get(name, "absent") for each in (saved["model"], model))
             if there != here:
@@ -118,15 +120,16 @@ class _Load:
                     f"{path} is of another model or optimizer: `{name}` is {there} there, and "
                     f"{here} in this program. Build the same layers in the same order."
                 )
-        if saved["meets"] != bool(job.decisions.meeting):
+        if saved["meets"] != bool(job.state.averaged):
             raise CheckpointError(
                 f"{path} was saved under {saved['rewriter']}, and cannot go on under "
-                f"{job.decisions.rewriter}. Move the weights with paddle.static.save and load."
+                f"{job.spec.rewriter}. Move the weights with paddle.static.save and load."
             )
-        for name in job.decisions.filled(Role.DISTRIBUTED) if self._is_resized else ():
+        unfit = job.state.where(lambda each: each.on_resize is Resize.REFUSE)
+        for name in unfit if self._is_resized else ():
             raise CheckpointError(
                 f"{path} has a `{name}` for each of {saved['replicas']} replicas, because it has "
-                f"is_distributed set. Load it on as many, not on {job.decisions.replicas}."
+                f"is_distributed set. Load it on as many, not on {job.spec.replicas}."
             )
 
     @property
@@ -143,41 +146,33 @@ class _Load:
                 "take. Build the scheduler as the job that saved it did."
             )
 
-    def _checked(self, tensors: dict[str, Array], key: str, role: Role | None) -> Array:
-        type_ = self._types[key.partition("/")[2]]
-        if key not in tensors or not _fits(tensors[key], type_, role):
-            raise self._stored.misfit(key)
-        return tensors[key]
+    def _checked(self, tensors: dict[str, Array], entry: Entry) -> Array:
+        if entry.key not in tensors or not _fits(tensors[entry.key], entry):
+            raise self._stored.misfit(entry.key)
+        return tensors[entry.key]
 
-    def _mean_parameters(self) -> dict[str, Array]:
-        """LocalSGD's: from these, other replicas bring the same change to the next meeting."""
-        keys = [f"variable/{name}" for name in self._job.decisions.meeting]
+    def _means(self) -> dict[str, Array]:
+        entries = {each.key: each for each in self._job.local if each.on_resize is Resize.MEAN}
         replicas = self._saved["replicas"]
-        sums: dict[str, Any] = dict.fromkeys(keys, 0)
-        for replica in range(replicas) if keys else ():
-            old = self._stored.tensors(owner_name(replica), set(keys).__contains__)
-            for key in keys:
-                sums[key] += widened(self._checked(old, key, Role.TRAINED))
-        return {key: narrowed(sums[key] / replicas, old[key].dtype) for key in keys}
+        sums: dict[str, Any] = dict.fromkeys(entries, 0)
+        for replica in range(replicas) if entries else ():
+            old = self._stored.tensors(owner_name(replica), entries.__contains__)
+            for key, entry in entries.items():
+                sums[key] += widened(self._checked(old, entry))
+        return {key: narrowed(sums[key] / replicas, old[key].dtype) for key in entries}
 
     def _variables_of(self, replica: int, tensors: dict[str, Array]) -> dict[str, Array]:
         job, variables = self._job, {}
-        for key, (name, role) in (job.shared | job.local).items():
-            if role is None and key not in tensors:
-                if self._should_have(key, tensors):
-                    raise self._stored.misfit(key)
-                # This plan has an outer optimizer, peers or shared statistics, unlike the old.
-                of = f"variable/{key.partition('/')[2]}"
-                first = {} if self._is_resized else self._stored.tensors(owner_name(0), of.__eq__)
-                parameter = self._checked(tensors | first, of, None)
-                variables[name] = parameter if key.startswith("snapshot") else 0 * parameter
-            # A replica that is new has counted nothing.
-            elif role is Role.COUNTER and replica >= self._saved["replicas"]:
+        for entry in job.shared + job.local:
+            name, is_there = entry.name, entry.key in tensors
+            if entry.source and not is_there:
+                variables[name] = self._made_anew(entry, tensors)
+            elif entry.on_resize is Resize.RESET and replica >= self._saved["replicas"]:
                 continue
-            elif name in job.decisions.gained and name not in self._saved["model"]:
-                variables |= {name: self._checked(tensors, key, role)} if key in tensors else {}
-            elif key in tensors or self._needs_value(name, role):
-                variables[name] = self._checked(tensors, key, role)
+            elif name in job.state.gained and name not in self._saved["model"]:
+                variables |= {name: self._checked(tensors, entry)} if is_there else {}
+            elif is_there or self._needs_value(entry):
+                variables[name] = self._checked(tensors, entry)
         if self._saved["scheduler"] and not rate_name(self._main):  # a constant rate stays
             variables.pop(self._saved["scheduler"].get("variable"), None)
         for name in job.library_sums:
@@ -186,23 +181,28 @@ class _Load:
             variables[job.step_counter] = np.array([self._steps], "int64")
         return variables
 
-    def _should_have(self, key: str, tensors: dict[str, Array]) -> bool:
-        """For a snapshot or a velocity."""
-        kind = key.partition("/")[0]
+    def _made_anew(self, entry: Entry, tensors: dict[str, Array]) -> Array:
+        """State that this plan's algorithm adds, and the old plan's did not."""
+        kind, is_snapshot = entry.key.partition("/")[0], entry.role is Role.SNAPSHOT
         has_others = any(each.startswith(f"{kind}/") for each in tensors)
-        is_alike = self._saved["rewriter"] == self._job.decisions.rewriter
-        return is_alike and (has_others or (kind == "snapshot" and self._saved["replicas"] > 1))
+        is_alike = self._saved["rewriter"] == self._job.spec.rewriter
+        if is_alike and (has_others or (is_snapshot and self._saved["replicas"] > 1)):
+            raise self._stored.misfit(entry.key)
+        if not is_snapshot:
+            return np.zeros(entry.type.shape, stored_as(entry.type.dtype))
+        of = f"variable/{entry.source}"
+        first = {} if self._is_resized else self._stored.tensors(owner_name(0), of.__eq__)
+        return self._checked(tensors | first, entry._replace(key=of))
 
-    def _needs_value(self, name: str, role: Role | None) -> bool:
+    def _needs_value(self, entry: Entry) -> bool:
         """A scheduler's rate, and the bytes of an RNN's dropout, get theirs in the first run."""
         rates = rate_name(self._main), (self._saved["scheduler"] or {}).get("variable")
-        is_late = (
-            name in rates or name in self._saved["unset"] or self._types[name].dtype == "uint8"
-        )
-        return role is not Role.UNSHARED and not is_late and has_value(self._job.scopes[0], name)
+        is_late = entry.name in (*rates, *self._saved["unset"]) or entry.type.dtype == "uint8"
+        is_needed = entry.role is not Role.UNSHARED and not is_late
+        return is_needed and has_value(self._job.scopes[0], entry.name)
 
     def load_shards(self, ranks: Together) -> None:
-        if self._job.sharded:
+        if self._job.shards.types:
             with self._shards.failing_the_job():
                 ranks.each(self._shards.apply)
 
@@ -232,7 +232,7 @@ class _Load:
             resume(handle, self._steps, sums)
         if self._generator is not None:
             restore_generator(self._generator)
-        job.settle_weights(accept=True)
+        job.accept_changes()
         label = folders.label(self._stored.manifest.parent.resolve(), self._stored.checksum)
         job.checkpoints[:] = dict.fromkeys([*job.checkpoints, *self._saved["earlier"], label])
         return dict(self._saved["extra"])

@@ -9,17 +9,20 @@ import numpy as np
 
 from ....ops._core import Occasion
 from ....ops.cluster import whole_number
-from ...analysis import Role
+from ...analysis.roles import Role
 from ...errors import CheckpointError
-from ...plan import Plan
+from ...plan.state import Entry
+from ..job import Job
+from ..plan import Plan
+from ..programs import require_plan
 from ..scheduler import scheduler_state
 from ..scopes import has_value, read
 from . import agreement, store
 from . import directory as folders
 from .dtypes import widened
 from .generator import generator_state
-from .job import SHARED, Job, Kept, owner_name
-from .shards import settle, shard_tensors
+from .shards import shard_tensors
+from .store import SHARED, owner_name
 from .together import Together, together
 from .unsent import describe_codec, unsent_tensors
 
@@ -42,6 +45,7 @@ def save_checkpoint(
             newest whose values are all finite stays besides, and so does all else in the directory.
         scope: As for `broadcast_parameters`.
     """
+    require_plan(plan)
     job = Job(plan, scope)
     keep = whole_number("keep", keep, 1, 2**31 - 1)
     content: dict[str, Any] = {}
@@ -66,8 +70,8 @@ def save_checkpoint(
 
     with together(job, Occasion.SAVE) as ranks:
         _require_same_run(ranks.each(describe))
-        settle(job, clear=False)
-        job.settle_weights()
+        job.shards.settle()
+        job.note_changes()
         writer = _Writer(job, _own_besides_local(job, ranks))
         folder = Path(directory, ranks.first(begin))
         try:
@@ -100,9 +104,9 @@ def _require_same_run(ranks: list[Any]) -> None:
             )
 
 
-def _own_besides_local(job: Job, ranks: Together) -> set[Kept]:
+def _own_besides_local(job: Job, ranks: Together) -> set[Entry]:
     """Raises unless the replicas agree in all that they must. Returns what else differs."""
-    odd = agreement.differing(job, ranks, job.shared.values())
+    odd = agreement.differing(job, ranks, job.shared)
     own = agreement.may_differ(job, odd)
     if drift := agreement.find_drift(job, ranks, {k: v for k, v in odd.items() if k not in own}):
         raise CheckpointError(drift)
@@ -111,12 +115,12 @@ def _own_besides_local(job: Job, ranks: Together) -> set[Kept]:
 
 def _describe(job: Job) -> dict[str, Any]:
     return {
-        "rewriter": job.decisions.rewriter,
-        "meets": bool(job.decisions.meeting),
-        "replicas": job.decisions.replicas,
-        "threads": job.decisions.threads,
+        "rewriter": job.spec.rewriter,
+        "meets": bool(job.state.averaged),
+        "replicas": job.spec.replicas,
+        "threads": job.spec.threads,
         "steps": job.steps,
-        "accumulate_steps": job.decisions.accumulate_steps,
+        "accumulate_steps": job.spec.accumulate_steps,
         "model": job.model,
         "codec": describe_codec(job),
         "scheduler": scheduler_state(job.plan.main_program),
@@ -163,13 +167,13 @@ def _require_same_model(job: Job, directory: Path) -> None:
 class _Writer:
     """Writes this rank's files."""
 
-    def __init__(self, job: Job, differing: set[Kept]) -> None:
+    def __init__(self, job: Job, differing: set[Entry]) -> None:
         self._job = job
-        self._own = job.local | {key: each for key, each in job.shared.items() if each in differing}
-        self._shared = {key: each for key, each in job.shared.items() if key not in self._own}
+        self._own = job.local + [each for each in job.shared if each in differing]
+        self._shared = [each for each in job.shared if each not in differing]
         # A mask, or the least loss so far, may well be infinite.
         given = (Role.CONSTANT, Role.COUNTER)
-        self._given = {key for key, each in (job.shared | job.local).items() if each.role in given}
+        self._given = {each.key for each in job.state.entries if each.role in given}
         self._is_finite, self._unset = True, set[str]()
 
     def write(self, folder: Path) -> tuple[dict[str, list[store.Part]], bool, list[str]]:
@@ -200,9 +204,9 @@ class _Writer:
             yield "generator", generator_state()
         yield from shard_tensors(self._job)
 
-    def _values(self, scope: Any, kept: dict[str, Kept]) -> Iterator[tuple[str, store.Array]]:
-        for key, each in kept.items():
+    def _values(self, scope: Any, kept: list[Entry]) -> Iterator[tuple[str, store.Array]]:
+        for each in kept:
             if has_value(scope, each.name):
-                yield key, read(scope, each.name)
+                yield each.key, read(scope, each.name)
             else:
                 self._unset.add(each.name)

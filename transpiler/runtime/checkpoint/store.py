@@ -12,8 +12,9 @@ import safetensors.numpy
 import xxhash
 
 from ...errors import CheckpointError
-from .manifest import are_tensor_sizes, wrong_entry
+from .manifest import are_keys, fault_in
 
+SHARED = "shared"
 VERSION = 3
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
@@ -118,8 +119,8 @@ class Stored:
                 if stated == _checksum(content):
                     if version < 3:
                         content |= {"finite": True, "earlier": [], "unset": []}
-                    if entry := wrong_entry(content):
-                        raise DamagedError(path, f'is damaged: its "{entry}" is missing or wrong')
+                    if fault := fault_in(content):
+                        raise DamagedError(path, f"is damaged: {fault}")
                     return stated, content
         raise DamagedError(path, "is damaged: its checksum is wrong")
 
@@ -161,7 +162,7 @@ class Stored:
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise DamagedError(path, f"is damaged ({error!r:.200})") from error
         sizes = _sizes(tensors)
-        if sizes != part.get("tensors", sizes) or not are_tensor_sizes(sizes):
+        if sizes != part.get("tensors", sizes) or not are_keys(sizes):
             raise DamagedError(path, "is damaged: its tensors are not those of the manifest")
         return tensors
 
@@ -171,3 +172,7 @@ def _size_of(path: Path) -> int:
         if not path.is_file():
             raise DamagedError(path, "is missing")
         return path.stat().st_size
+
+
+def owner_name(replica: int) -> str:
+    return f"replica-{replica}"

@@ -10,8 +10,8 @@ import numpy as np
 from ....ops import Communicator
 from ....ops._core import Occasion, gather_between_steps
 from ...errors import CheckpointError
-from ...plan import Plan
-from .job import Job
+from ..job import Job
+from ..plan import Plan
 
 
 class Together:
@@ -61,8 +61,8 @@ def ranks_of(plan: Plan, handle: int | None, occasion: Occasion) -> Iterator[Tog
     elif plan.size == 1:
         yield Together(0, lambda own: own)
     else:
-        where = plan.rank, plan._cluster.endpoints
-        with Communicator(*where, backend="auto", timeout=plan._timeout) as ranks:
+        where = plan.rank, plan.cluster.endpoints
+        with Communicator(*where, backend="auto", timeout=plan.timeout) as ranks:
             yield Together(plan.rank, lambda own: ranks.all_gather(_as_array(own)).tobytes())
 
 

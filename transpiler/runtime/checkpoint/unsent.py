@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from ....ops._core import accumulated, codec_pieces
+from ...codecs.packing import workers_of
 from ...errors import CheckpointError
 from ...ir.graph import TensorType
-from ...lowering.lowering import unit_name
-from ...lowering.own_ops import CODEC_STATE_KEY, CODEC_STEPS_KEY
-from ...packing import codec_arguments, workers_of
+from ...rewrite.emitter import CODEC_STATE_KEY, CODEC_STEPS_KEY, unit_name
+from ..job import Job
 from ..scopes import has_value, read
-from .job import SHARED, Job, owner_name
-from .store import Array, Stored
+from .store import SHARED, Array, Stored, owner_name
 
 # Of the other kinds of piece, a member's first worker has the only one that counts.
 _OF_EACH_WORKER = ("residual", "velocity")
@@ -28,37 +27,34 @@ _Piece = tuple[str, str, int, slice]
 
 
 def describe_codec(job: Job) -> dict[str, Any] | None:
-    if not (packing := job.decisions.packing):
+    if not (packing := job.spec.packing):
         return None
     return {
-        "name": packing.codec.name,
-        "setting": packing.codec.setting,
-        "steps": read(job.scopes[0], f"{job.plan._key}{CODEC_STEPS_KEY}").item(),
-        "workers": workers_of(job.decisions.memory_groups, job.decisions.threads),
+        "name": packing.setup.name,
+        "setting": packing.setup.setting,
+        "steps": read(job.scopes[0], f"{job.plan.key}{CODEC_STEPS_KEY}").item(),
+        "workers": workers_of(job.spec.backend.hosts, job.spec.threads),
         "buckets": list(map(list, packing.groups)),
     }
 
 
 def _pieces(job: Job, replica: int) -> Iterator[_Piece]:
-    decisions, packing = job.decisions, job.decisions.packing
-    firsts = [worker[0] for worker in workers_of(decisions.memory_groups, decisions.threads)]
+    spec, packing = job.spec, job.spec.packing
+    firsts = [worker[0] for worker in workers_of(spec.backend.hosts, spec.threads)]
     if packing is None or replica not in firsts:
         return
-    member = firsts.index(replica) if any(decisions.memory_groups) else job.plan.rank
-    arguments = codec_arguments(packing.groups, decisions.types, packing.rules)
-    names, (name, setting, _) = list(packing.names), packing.codec
-    for kind, tensor, first, count, place in codec_pieces(
-        name, setting, packing.members, arguments, member
-    ):
+    member = firsts.index(replica) if any(spec.backend.hosts) else job.plan.rank
+    names = packing.names
+    for kind, tensor, first, count, place in codec_pieces(packing.setup, member):
         if kind in _OF_EACH_WORKER or replica == job.replicas[0]:
             yield kind, names[tensor], first, slice(place, place + count)
 
 
 def _units(job: Job) -> Iterator[tuple[str, str]]:
     """The loss scale that the plan follows, if any, and the variable with the unit."""
-    for name, type_ in job.decisions.types.items():
-        if job.plan._key and type_.elements == 1:
-            unit = unit_name(job.plan._key, name)
+    for name, type_ in job.state.types.items():
+        if job.plan.key and type_.elements == 1:
+            unit = unit_name(job.plan.key, name)
             if has_value(job.scopes[0], unit):
                 yield name, unit
 
@@ -70,16 +66,16 @@ def _unit_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
 def unsent_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
     yield from _unit_tensors(job, thread)
     if pieces := list(_pieces(job, job.replicas[thread])):
-        scope, key = job.scopes[thread], job.plan._key
+        scope, key = job.scopes[thread], job.plan.key
         steps = read(scope, f"{key}{CODEC_STEPS_KEY}").item()
         state = read(scope, f"{key}{CODEC_STATE_KEY}")[steps % 2]
         for kind, name, first, place in pieces:
             yield f"{kind}/{first}/{name}", state[place]
-    if job.steps % job.decisions.accumulate_steps:
+    if job.steps % job.spec.accumulate_steps:
         _require_room_for_sums(job, "Save after a run that updates.")
-        for number, bucket in enumerate(job.decisions.buckets):
+        for number, bucket in enumerate(job.spec.buckets):
             sums = accumulated(job.handles[thread], number)
-            ends = np.cumsum([job.decisions.types[name].elements for name in bucket.parameters])
+            ends = np.cumsum([job.state.types[name].elements for name in bucket.parameters])
             # A rank that has made no run yet, as inside join(), has none.
             type_ = _sum_type(bucket.dtype)
             parts = np.split(
@@ -94,7 +90,7 @@ def _sum_type(dtype: str) -> str:
 
 
 def _require_room_for_sums(job: Job, way_out: str) -> None:
-    if job.decisions.library or job.decisions.sparse:
+    if job.spec.backend.library or job.spec.sparse:
         raise CheckpointError(
             "gradients that are partly accumulated cannot be in a checkpoint under "
             f'backend="paddle", or with a sparse gradient. {way_out}'
@@ -117,7 +113,7 @@ class UnsentLoader:
     @functools.cached_property
     def steps(self) -> int:
         """The runs so far, counted as this plan counts them."""
-        before, now = self._saved["accumulate_steps"], self._job.decisions.accumulate_steps
+        before, now = self._saved["accumulate_steps"], self._job.spec.accumulate_steps
         updates, runs = divmod(self._saved["steps"], before)
         if runs and before != now:
             raise CheckpointError(
@@ -129,18 +125,18 @@ class UnsentLoader:
     def sums(self) -> list[bytes]:
         """By bucket; none unless the checkpoint was saved between two updates."""
         job, replicas = self._job, self._saved["replicas"]
-        if self.steps % job.decisions.accumulate_steps == 0:
+        if self.steps % job.spec.accumulate_steps == 0:
             return []
         _require_room_for_sums(job, "Load one that was saved after a run that updates.")
         everyone = dict.fromkeys(range(replicas), 1 / replicas)
-        own = replicas == job.decisions.replicas
+        own = replicas == job.spec.replicas
         found = self._collect(lambda kind: kind == "accumulated", None if own else everyone)
-        for name in (name for bucket in job.decisions.buckets for name in bucket.parameters):
+        for name in (name for bucket in job.spec.buckets for name in bucket.parameters):
             if ("accumulated", name) not in found:
                 raise self._stored.misfit(f"accumulated/0/{name}")
         return [
             b"".join(found["accumulated", name].tobytes() for name in bucket.parameters)
-            for bucket in job.decisions.buckets
+            for bucket in job.spec.buckets
         ]
 
     def variables(self) -> dict[str, Array]:
@@ -149,7 +145,7 @@ class UnsentLoader:
         }
 
     def _unit_of(self, scale: str) -> Array:
-        key, tensors, type_ = f"unit/{scale}", self._own, self._job.decisions.types[scale]
+        key, tensors, type_ = f"unit/{scale}", self._own, self._job.state.types[scale]
         if key not in tensors:  # as before version 3
             key = f"variable/{scale}"
             tensors = self._stored.tensors(SHARED, key.__eq__)
@@ -167,15 +163,15 @@ class UnsentLoader:
                 stacklevel=1,
             )
             saved = None
-        if now is None or job.decisions.packing is None:
+        if now is None or job.spec.packing is None:
             return {}
-        steps = saved["steps"] if saved else self.steps // job.decisions.accumulate_steps
-        variables = {f"{job.plan._key}{CODEC_STEPS_KEY}": np.array([steps], "int64")}
+        steps = saved["steps"] if saved else self.steps // job.spec.accumulate_steps
+        variables = {f"{job.plan.key}{CODEC_STEPS_KEY}": np.array([steps], "int64")}
         if pieces := list(_pieces(job, self._replica)):
-            state = np.zeros((2, job.decisions.packing.state_size), "float32")
+            state = np.zeros((2, job.spec.packing.state_size), "float32")
             if saved:
                 self._fill(state[steps % 2], pieces, saved, now)
-            variables[f"{job.plan._key}{CODEC_STATE_KEY}"] = state
+            variables[f"{job.plan.key}{CODEC_STATE_KEY}"] = state
         return variables
 
     def _fill(self, state: Array, pieces: list[_Piece], saved: Any, now: Any) -> None:
@@ -189,7 +185,7 @@ class UnsentLoader:
 
     def _is_same_codec(self, saved: Any, now: Any) -> bool:
         # OneBitAdam's residuals are of steps, and onebit's of gradients.
-        rewriters = self._saved["rewriter"], self._job.decisions.rewriter
+        rewriters = self._saved["rewriter"], self._job.spec.rewriter
         is_alike = rewriters.count("OneBitAdam") != 1
         return is_alike and all(saved[key] == now[key] for key in ("name", "setting"))
 
@@ -202,7 +198,7 @@ class UnsentLoader:
                     counts[key.partition("/")[0], key.split("/", 2)[-1]] += count
         for kind, name in sorted(needed):
             copies = len(saved["workers"]) if kind in _OF_EACH_WORKER else 1
-            whole = copies * self._job.decisions.types[name].elements
+            whole = copies * self._job.state.types[name].elements
             if kind != "factor" and counts[kind, name] != whole:
                 raise self._stored.misfit(f"{kind}/0/{name}")
 
@@ -212,7 +208,7 @@ class UnsentLoader:
         are_same = saved["workers"] == now["workers"]
         found = self._collect(_OF_EACH_WORKER.__contains__, None if are_same else shares)
         is_cut_alike = are_same and saved["buckets"] == now["buckets"]
-        is_cut_alike &= self._saved["threads"] == self._job.decisions.threads
+        is_cut_alike &= self._saved["threads"] == self._job.spec.threads
         servers = None if is_cut_alike else dict.fromkeys(shares, 1.0)
         found |= self._collect("server_residual".__eq__, servers)
         # Every member has the same factors.
@@ -231,7 +227,7 @@ class UnsentLoader:
             stored = self._stored.tensors
             sources = ((stored(owner_name(old), has_kind), w) for old, w in weights.items())
         found: dict[tuple[str, str], Array] = {}
-        types = self._job.decisions.types
+        types = self._job.state.types
         for tensors, weight in sources:
             for key, values in tensors.items():
                 if not has_kind(key):

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <set>
+
+#include "core/collectives/gather.h"
+#include "core/replica/replica.h"
+
+namespace pdc {
+
+// Averages gradients, bucket by bucket, in every run that updates. The others only add them up.
+class GradAllReduce : public Algorithm {
+ public:
+  GradAllReduce(Replica& replica, const Spec& spec);
+
+  bool update_is_due(bool by_optimizer) override {
+    return is_due() && !(by_optimizer && replaces_optimizer());
+  }
+  std::string sums(int bucket) override { return buckets_.at(bucket).accumulator->sums(); }
+  void resume(const std::vector<std::string_view>& sums) override;
+
+ protected:
+  struct Bucket {
+    DType dtype;
+    std::unique_ptr<Accumulator> accumulator;
+    Group::Ticket ticket = 0;
+  };
+
+  // The ops.
+  virtual void begin_step(Operands& watched);
+  virtual void start(Operands& gradients, int bucket, bool reuse_memory);
+  void wait(Operands& gradients, int bucket);
+
+  // For subclasses that update by themselves once the codec is warm.
+  virtual bool has_own_update() const { return false; }
+  bool replaces_optimizer() { return has_own_update() && compresses(); }
+  // In a run that will update, before it is counted. What it throws leaves no step open.
+  virtual void check_drift(uint64_t step, Operands& watched);
+  // Once a collective of this step has ended. If it throws, the step has been taken back.
+  void heed_samples();
+
+  bool is_due() const { return steps_.count() % accumulate_steps_ == 0; }
+  // Returns whether this run updates. The gradients are then the mean over its runs.
+  bool accumulate(int bucket, const Tensors& gradients);
+  void send(int bucket, Tensors gradients);
+  Call call_for(Call::Kind kind, int bucket = -1) const { return steps_.call(kind, bucket, op_); }
+  Group::Waiting waiting_for(size_t bucket) const {
+    return bucket + 1 == buckets_.size() ? Group::Waiting::kSoon : Group::Waiting::kLater;
+  }
+
+  const int accumulate_steps_;
+  std::vector<Bucket> buckets_;
+  bool is_spoiled_ = false;  // by something that is not finite, and does not pass the codec
+
+ private:
+  void follow_loss_scale(Operands& scale_and_unit);
+  void gather_rows(Operands& rows, int table, int64_t extra_row);
+  void end_step(Operands& watched);
+  void finish_join(Operands& variables);
+
+  bool compresses() { return is_due() && compressor_ && compressor_->is_warm(); }
+  void finish_transfer(int bucket);
+  Tensors gather_table(int table, uint64_t step);
+  void change_sums(const std::function<std::string(int bucket)>& new_sums);
+
+  const Op op_;
+  std::map<int, SparseRows> tables_;
+  std::set<int> under_way_;  // buckets
+};
+
+}  // namespace pdc

@@ -1,0 +1,34 @@
+// Gradients that every replica gets as they are, and not as their mean.
+#pragma once
+
+#include "core/base/tensor.h"
+#include "core/collectives/host_group.h"
+
+namespace pdc {
+
+// Fills each replica's part from that replica. `memory` is held meanwhile.
+void share_parts(HostGroup& host, Call call, const std::vector<Buffer>& parts,
+                 const Tensors& memory);
+
+// The rows of one embedding that replicas have looked up, as tensors of any length: the ids, and
+// the gradients of what was found. Only these travel, however large the embedding is.
+class SparseRows {
+ public:
+  void add(const std::vector<Tensor>& tensors);
+  // Forgets the rows, but not the tensors: a rank that has run out of data still gathers those.
+  void discard() {
+    for (Added& each : added_) each.bytes.clear();
+  }
+  // For each tensor, all that any replica has added, in replica order. Starts anew.
+  // Floats are multiplied by `scale`.
+  std::vector<Tensor> gather(HostGroup& host, Call call, double scale);
+
+ private:
+  struct Added {
+    DType dtype;
+    std::vector<char> bytes;
+  };
+  std::vector<Added> added_;
+};
+
+}  // namespace pdc

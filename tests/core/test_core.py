@@ -1,0 +1,49 @@
+"""Builds the C++ tests in tests/core and tests/cuda under sanitizers, and runs each."""
+
+import functools
+import os
+import platform
+import subprocess
+
+import pytest
+from gpu_runner import names_in
+from harness import ROOT, TESTS, free_ports
+
+SANITIZERS = [
+    pytest.param(each, marks=pytest.mark.xdist_group(each))
+    for each in ("address,undefined", "thread")
+]
+CUDA = [name for name in names_in(TESTS.glob("cuda/**/*_test.cc")) if "nccl_itself" not in name]
+
+
+@functools.cache
+def built(target, sanitizers):
+    build = ROOT / "build" / f"core-{sanitizers.partition(',')[0]}"
+    flags = f"-DCMAKE_CXX_FLAGS=-O0 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    subprocess.run(
+        ["cmake", "-S", ROOT, "-B", build, "-GNinja", "-DPDC_TESTS=ON", flags], check=True
+    )
+    subprocess.run(["cmake", "--build", build, "--target", target], check=True)
+    return build / target
+
+
+def check(program, name, folder):
+    # The sanitizers of g++ 12 cannot start under the address randomisation of recent kernels.
+    command = ["setarch", platform.machine(), "-R", program, name, str(free_ports())]
+    env = os.environ | {"TMPDIR": str(folder)}
+    done = subprocess.run(
+        command, env=env, capture_output=True, text=True, timeout=300, check=False
+    )
+    assert done.returncode == 0, done.stderr[:3000] + done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("name", names_in(TESTS.glob("core/*_test.cc")))
+@pytest.mark.parametrize("sanitizers", SANITIZERS)
+def test_core(sanitizers, name, tmp_path):
+    check(built("core_tests", sanitizers), name, tmp_path)
+
+
+@pytest.mark.parametrize("name", CUDA)
+@pytest.mark.parametrize("sanitizers", SANITIZERS)
+def test_cuda_on_the_simulator(sanitizers, name, tmp_path):
+    check(built("cuda_tests", sanitizers), name, tmp_path)

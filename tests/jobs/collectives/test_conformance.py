@@ -1,0 +1,46 @@
+"""Every collective of a Communicator matches NumPy, on every backend and layout of ranks."""
+
+import functools
+
+import pytest
+from harness import job_marks, run
+from jobs.collectives.conformance_ranks import COLLECTIVES
+
+ONE_HOST = [(1,) * ranks for ranks in (1, 2, 3, 4, 7)]
+SEVERAL_HOSTS = [(1, 1, 2, 2), (1, 2, 1), (1, 2, 2, 3, 2, 1, 2)]
+
+
+def backends(hosts):
+    return ["shm", "gloo"] if hosts in ONE_HOST else ["auto"]
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    @functools.cache
+    def job(hosts):
+        options = {"backends": backends(hosts), "crosses": hosts in SEVERAL_HOSTS}
+        return run(tmp_path_factory.mktemp("job"), "conformance.check_backends", hosts, **options)
+
+    return job
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+@pytest.mark.parametrize(
+    ("hosts", "backend"),
+    [
+        pytest.param(hosts, backend, marks=job_marks(f"conformance-{len(hosts)}", False))
+        for hosts in ONE_HOST + SEVERAL_HOSTS
+        for backend in backends(hosts)
+    ],
+    ids=str,
+)
+def test_a_collective_matches_numpy(checked, hosts, backend, name):
+    for results in checked(hosts):
+        wrong, cases = results[backend][name]
+        assert wrong == []
+        assert cases > 40
+
+
+@pytest.mark.exhaustive
+def test_data_around_the_size_of_a_slice_crosses_hosts(tmp_path):
+    assert run(tmp_path, "conformance.check_slices", (1, 2, 2)) == [[True] * 15] * 3

@@ -1,0 +1,1 @@
+"""What a training program consists of: its gradients, optimizers and lasting variables."""

@@ -1,0 +1,1 @@
+"""What a rewriter decides, as plain data that is equal on every rank."""

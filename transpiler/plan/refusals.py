@@ -1,0 +1,58 @@
+"""The words for what a plan does not serve."""
+
+from ..errors import TranspileError
+from .spec import Capability, Spec
+
+_REFUSALS = {
+    Capability.JOIN: "join() cannot serve {}. Give every rank as many batches.",
+    Capability.GPU: "{} does not run on a GPU. Train on the CPU, or choose another.",
+    Capability.PADDLE_OPS: (
+        "{} needs our own ops, but this job uses Paddle's collective ops. Use GradAllReduce with "
+        "no compression and a rank for each device, or train on the CPU or a GPU with "
+        'backend="auto".'
+    ),
+}
+
+
+def require(spec: Spec, capability: Capability, obstacle: str | None = None) -> None:
+    """`obstacle` is one that the caller has found outside the spec."""
+    codec, backend = spec.codec, spec.backend
+    if capability not in spec.serves:
+        obstacle = spec.rewriter
+    elif codec and capability is not Capability.GPU:
+        obstacle = f"{spec.rewriter} with compression={codec.name!r}"
+    elif capability is Capability.PADDLE_OPS and spec.threads > 1:
+        obstacle = f"{spec.rewriter} with {spec.threads} threads in one process"
+    elif capability is Capability.JOIN and (backend.library or backend.on_gpu):
+        obstacle = f"the backend {spec.backend_name}"
+    if obstacle:
+        raise TranspileError(_REFUSALS[capability].format(obstacle))
+
+
+def require_backend(spec: Spec) -> None:
+    if spec.backend.library:
+        require(spec, Capability.PADDLE_OPS)
+    if spec.backend.on_gpu:
+        require(spec, Capability.GPU)
+    if spec.backend.on_gpu and spec.sparse:
+        raise TranspileError(
+            f"the gradient of `{spec.sparse[0]}` is sparse. On a GPU, Paddle adds up its rows in "
+            "no fixed order, so the replicas would drift apart. Build the embedding with "
+            "sparse=False."
+        )
+
+
+def require_static_collectives(spec: Spec) -> None:
+    """In the main program."""
+    if spec.backend.library:
+        fault = "could deadlock with Paddle's own collective ops"
+    elif spec.backend.on_gpu:
+        fault = "runs only on the CPU"
+    elif spec.threads > 1:
+        fault = f"joins ranks, and would leave out the other {spec.threads - 1} threads of each"
+    else:
+        return
+    raise TranspileError(
+        f"a static collective in this training program {fault}. Fetch the value, and pass it to "
+        "paddle_collective.ops.Communicator."
+    )

@@ -1,0 +1,65 @@
+"""What `transpile()` returns."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ...ops.cluster import Cluster
+from ..ir import Program
+from ..plan.explain import explain
+from ..plan.spec import Spec
+
+if TYPE_CHECKING:
+    from .hooks import Hooks
+
+
+@dataclass
+class Life:
+    """What a plan has done in one scope, since its startup program last ran there."""
+
+    checkpoints: list[str] = field(default_factory=list)
+    # Only where Paddle's ops serve.
+    runs: int = 0
+    is_in_run: bool = False
+    of_algorithm: Any = None
+
+
+@dataclass(repr=False, eq=False)
+class Plan:
+    """What `transpile()` did, with this rank's programs."""
+
+    rank: int
+    startup_program: Program
+    main_program: Program
+    # The other fields are for this package.
+    spec: Spec
+    hooks: "Hooks"
+    cluster: Cluster
+    key: str | None  # names it within this process; None if the programs were left as they were
+    timeout: float
+    is_for_cpu: bool = True
+    scopes: set[int] = field(default_factory=set)  # the addresses of those that it has started in
+    lives: dict[int, Life] = field(default_factory=dict)  # by the same addresses
+
+    def life_in(self, scope: Any) -> Life:
+        return self.lives.setdefault(scope.raw_address(), Life())
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self.cluster.size
+
+    @property
+    def buckets(self) -> tuple[tuple[str, ...], ...]:
+        """The parameters whose gradients travel together, in the order in which they are sent."""
+        return tuple(bucket.parameters for bucket in self.spec.buckets)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that must be equal on every rank."""
+        return self.spec.fingerprint
+
+    def explain(self) -> str:
+        return "\n".join(explain(self.spec))
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.fingerprint} of rank {self.rank} of {self.size}>"
