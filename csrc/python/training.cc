@@ -84,6 +84,8 @@ void define_training(nanobind::module_& module) {
   module.def("gather_between_steps", &gather_between_steps);
   module.def("steps_begun", [](int64_t handle) { return find_replica(handle)->steps().count(); });
   module.def("note_feed", &note_feed);
+  module.def("expect_changes",
+             [](int64_t handle) { find_replica(handle)->algorithm().expect_changes(); });
   module.def("add_plan",
              [](const std::string& key, nanobind::handle spec) { add_plan(key, spec_from(spec)); });
   module.def("close_plan", &close_plan);

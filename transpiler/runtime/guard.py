@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,7 @@ from .library_runs import before_library_run
 from .plan import Plan
 from .plans import attach, attached_to, live_plans
 from .scopes import handle_in
+from .writes import before_writing, watch_writes
 
 _MAX_FORMS = 4096
 
@@ -37,6 +38,7 @@ class _Form:
     key: int  # for the executor's cache
     handle: int | None  # while the drift check wants to know what is fed
     on_library: "weakref.ref[Plan] | None"  # the plan, if Paddle's ops carry it out
+    writes: Collection[str]  # if it is no plan's program
 
 
 class _Guard:
@@ -58,6 +60,8 @@ class _Guard:
             with self._lock:
                 return self._first_run(run, which)
         run.key = form.key
+        if form.writes:
+            before_writing(form.writes, run.scope)
         if form.handle and not note_feed(form.handle, _hash_of(run.feed)):
             form.handle = None
         plan = form.on_library() if form.on_library else None
@@ -94,11 +98,14 @@ class _Guard:
                 gc.collect()  # those that were dropped give back their threads and sockets
         elif not notes.get("between steps"):
             plan = self._look(program, scope, run.place, is_editable=program is run.program)
+            if plan:
+                watch_writes(plan, scope)
             if plan and run.fetch_list:
                 plan.hooks.check_fetches(plan, program, run.fetch_list)
             if ir.digest(program) != digest:
                 renew_key(run)
                 which = None
+        before_writing(writes := notes.pop("writes", ()), scope)
         # In Paddle 2.6, registering ops breaks all that has been compiled.
         run.key = hash((run.key, self._renewals[address], load_ops.cache_info().currsize))
         if starting or renews or len(self._forms) >= _MAX_FORMS:
@@ -108,7 +115,7 @@ class _Guard:
         on_library = plan if plan and plan.spec.backend.library else None
         if which and not (restarted or renews):
             watched = weakref.ref(on_library) if on_library else None
-            self._forms[which] = _Form(run.key, handle if wants_feeds else None, watched)
+            self._forms[which] = _Form(run.key, handle if wants_feeds else None, watched, writes)
         if on_library:
             return before_library_run(on_library, scope)
         return _starting(starting, scope) if starting else None
@@ -131,6 +138,7 @@ class _Guard:
             return plan
         for each in (each for each in plans if scope.raw_address() in each.scopes):
             each.hooks.check_other(each, graph, scope)
+        notes_on(program)["writes"] = {name for name, var in graph.variables.items() if var.writers}
         owners = [each for each in plans if _owns(each, scope, is_default)]
         names = {name for each in owners for name in each.spec.state.with_role(Role.TRAINED)}
         if (owners or is_claimed) and (name := trained_alone(graph, names)):

@@ -49,6 +49,9 @@ class Hooks:
 
     # For state that is `Placement.AVERAGED`, which a script may set between two steps.
 
+    def expect_changes(self, plan: Plan, scope: Any) -> None:
+        """Just before it does."""
+
     def note_changes(self, job: "Job") -> None:
         """Look for what it has set."""
 

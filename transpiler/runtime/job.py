@@ -18,6 +18,7 @@ from .plan import Plan
 from .programs import executor_for
 from .replicas import open_replicas
 from .scopes import has_value, read
+from .writes import watch_writes
 
 
 class Job:
@@ -55,6 +56,7 @@ class Job:
     def accept_changes(self) -> None:
         if self.plan.key:
             self.plan.hooks.accept_changes(self)
+            watch_writes(self.plan, self.scopes[0])
 
     @functools.cached_property
     def shards(self) -> Shards:

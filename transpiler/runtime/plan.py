@@ -17,6 +17,7 @@ class Life:
     """What a plan has done in one scope, since its startup program last ran there."""
 
     checkpoints: list[str] = field(default_factory=list)
+    watch: object = None  # of writes.py
     # Only where Paddle's ops serve.
     runs: int = 0
     is_in_run: bool = False

@@ -50,6 +50,11 @@ class LocalSgd : public Algorithm {
     serve("finish_local_join", &LocalSgd::finish_join);
   }
 
+  // A sample could miss the change, and reading all values in every step would take too long.
+  void expect_changes() override {
+    if (extent_ == Device::Extent::kSample) note(left_, Device::Extent::kWhole);
+  }
+
  private:
   struct Deltas {
     Tensor whole;
@@ -177,6 +182,7 @@ class LocalSgd : public Algorithm {
 
   void note(const Tensors& parameters, Device::Extent extent) {
     as_left_ = device_.checksums(parameters, extent_ = extent);
+    left_ = parameters;
   }
 
   void accept(const Tensors& parameters) {
@@ -272,7 +278,8 @@ class LocalSgd : public Algorithm {
   const size_t watched_;           // the constants and the snapshots
   Tensors snapshots_;              // the parameters as the last average left them
   Tensors velocities_;             // none without momentum
-  std::vector<uint64_t> as_left_;  // the parameters' checksums after our last change
+  Tensors left_;                   // the parameters' memory after our last change
+  std::vector<uint64_t> as_left_;  // and its checksums
   Device::Extent extent_{};        // of those
   std::vector<float> were_set_;    // 1 for those that the script has set since the last average
 };

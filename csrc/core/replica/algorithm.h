@@ -25,6 +25,8 @@ class Algorithm {
   void run(const std::string& op, Operands& operands, Numbers numbers = {});
   // Whether this run updates; with `by_optimizer`, through the optimizer's own ops.
   virtual bool update_is_due(bool /*by_optimizer*/) { return true; }
+  // The script is about to write to a parameter, between two steps.
+  virtual void expect_changes() {}
   // For a checkpoint: the bytes of a bucket's gradients that are partly accumulated.
   virtual std::string sums(int /*bucket*/) { return {}; }
   // After a checkpoint has been loaded into the scope. `sums` has all buckets', or none.

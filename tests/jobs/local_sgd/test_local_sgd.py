@@ -54,6 +54,13 @@ def test_weights_that_one_rank_sets_in_mid_run_raise_on_all_and_can_be_broadcast
         assert "has been set on only 1 of 2 ranks" in message
 
 
+def test_one_value_that_one_rank_sets_is_not_averaged_in_silence(job):
+    for rank in job.of["one_value_is_set_under_a_plain_average"]:
+        for on_one, on_both, undone in zip(rank[::3], rank[1::3], rank[2::3], strict=True):
+            assert "`linear_0.w_0` differs" in on_one
+            assert on_both > 8 and abs(undone) < 2
+
+
 def test_weights_that_one_rank_sets_are_not_averaged_at_the_end_of_join(job):
     for on_both, on_one in job.of["weights_are_set_inside_join"]:
         assert (on_both == 5).all()

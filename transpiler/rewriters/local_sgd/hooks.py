@@ -3,18 +3,20 @@
 csrc/core/algorithms/local_sgd.cc says how. Where Paddle's ops serve, the same is done here.
 """
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from ....ops._core import expect_changes
 from ...ir.own_ops import OwnOp
 from ...rewrite.emitter import Emitter
 from ...runtime.hooks import Hooks
 from ...runtime.job import Job
 from ...runtime.plan import Plan
 from ...runtime.programs import program_of
-from ...runtime.scopes import read
+from ...runtime.scopes import handle_in, read
 from .spec import SNAPSHOT, VELOCITY, LocalSgdSpec
 
 KEEP_SNAPSHOTS = OwnOp("keep_snapshots")
@@ -42,6 +44,14 @@ class LocalSgdHooks(Hooks):
     def finish_join(self, emit: Emitter) -> None:
         state = emit.spec.state
         emit.add(FINISH_JOIN, emit.variables(dict.fromkeys(state.averaged + state.broadcast)))
+
+    def expect_changes(self, plan: Plan, scope: Any) -> None:
+        life = plan.life_in(scope)
+        if handle := handle_in(scope, plan):
+            with suppress(RuntimeError):  # in a forked child, which trains no more
+                expect_changes(handle)
+        elif life.of_algorithm and not life.of_algorithm.is_whole:
+            life.of_algorithm = _checksums(plan, scope, is_whole=True)
 
     def accept_changes(self, job: Job) -> None:
         if not job.spec.backend.library:
