@@ -6,7 +6,6 @@ from training import ON_PAPER
 
 from paddle_collective.transpiler import TranspileError
 from paddle_collective.transpiler.ir import adapter_for
-from paddle_collective.transpiler.plan.state import Placement
 from paddle_collective.transpiler.rewrite.verifier import verify
 
 
@@ -23,7 +22,7 @@ def x():
 
 
 def check(program, plan):
-    verify(adapter_for(program, "program").read(program), plan.spec.state.placed(Placement.LOCAL))
+    verify(adapter_for(program, "program").read(program), plan.spec.state)
 
 
 def without(program, bucket, names):

@@ -4,9 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...ops._core import codec_sizes
+from ...ops._core import codec_pieces, codec_sizes
 from ..ir.graph import TensorType
 from .codec import Codec
+
+# Of a codec's state. Checkpoints know what becomes of each when the workers change.
+PIECE_KINDS = ("residual", "velocity", "server_residual", "factor")
 
 
 class Shape(NamedTuple):
@@ -46,6 +49,8 @@ def plan_packing(
     codec: Codec, members: int, groups: Sequence[tuple[str, ...]], shapes: list[list[Shape]]
 ) -> Packing:
     setup = CodecSetup(codec.name, codec.setting, codec.warmup_steps, members, shapes)
+    for kind in {piece[0] for piece in codec_pieces(setup, 0)}.difference(PIECE_KINDS):
+        raise ValueError(f"{codec.name} has state of the kind {kind!r}, not one of {PIECE_KINDS}.")
     return Packing(setup, groups, *codec_sizes(setup))
 
 

@@ -36,7 +36,8 @@ class OwnOp:
     has_own_kernel: bool = False  # in csrc/paddle, with operands and attributes of its own
 
     def __post_init__(self) -> None:
-        DECLARED[self.type] = self
+        if DECLARED.setdefault(self.type, self) is not self:
+            raise ValueError(f"another algorithm has an op named {self.name}. Choose another name.")
 
     @property
     def type(self) -> str:

@@ -76,7 +76,8 @@ class Spec:
     @property
     def works_alone(self) -> bool:
         """Whether there is anything to do in a job with no peers."""
-        return self.accumulate_steps > 1 or self.codec is not None
+        has_state = bool(self.state.with_role(Role.ADDED))
+        return has_state or self.accumulate_steps > 1 or self.codec is not None
 
     @property
     def moves_ops(self) -> bool:

@@ -1,28 +1,25 @@
 """Proves that no rank's own data reaches a replicated variable without passing a collective.
 
 This is the check on the gradient finder and the editor, so it uses nothing of theirs: only the
-rewritten program, and the names that the plan declares local.
+rewritten program, and the plan's table of state.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from ..analysis.roles import Role
 from ..errors import TranspileError
 from ..ir.graph import Graph, Kind, Op, Var
 from ..ir.own_ops import Effect
 from ..ir.paddle_ops import ASSIGNMENTS, UPDATE_LOSS_SCALE
 from ..ir.writer import STEPS_KEY
+from ..plan.state import Placement, StateTable
 
 _WAY_OUT = "If it comes through a gradient, list that in params_grads=."
 
 
-def verify(
-    graph: Graph,
-    declared_local: Collection[str],
-    averaged: Collection[str] = (),
-    way_out: str = _WAY_OUT,
-) -> None:
-    """The `averaged` parameters are local too, but a step that averages must leave them equal."""
+def verify(graph: Graph, state: StateTable, way_out: str = _WAY_OUT) -> None:
+    """Averaged parameters are local too, but a step that averages must leave them equal."""
     # Ops that stand in for others make a second kind of step.
     stand_ins = [own for op in graph.ops if (own := op.own) and own.instead_of]
     phases = [(set(stand_ins), way_out)]
@@ -30,16 +27,15 @@ def verify(
         phases.append(({op for each in stand_ins for op in each.instead_of}, stand_ins[0].way_out))
     for resting, advice in phases:
         working = (op for op in graph.ops if op.own not in resting)
-        _Verifier(graph, declared_local, averaged, advice).run(working)
+        _Verifier(graph, state, advice).run(working)
 
 
 class _Verifier:
-    def __init__(
-        self, graph: Graph, local: Collection[str], averaged: Collection[str], way_out: str
-    ) -> None:
+    def __init__(self, graph: Graph, state: StateTable, way_out: str) -> None:
         self._way_out = way_out
-        self._declared_local = {*local, *averaged}
-        self._averaged = [graph.variables[name] for name in averaged]
+        self._declared_local = {*state.placed(Placement.LOCAL), *state.averaged}
+        self._added = {each.name for each in state.entries if each.role is Role.ADDED}
+        self._averaged = list(filter(None, map(graph.variables.get, state.averaged)))
         # For each variable that now differs between ranks, where the difference came from.
         self._origin: dict[Var, str] = {}
         for name, var in graph.variables.items():
@@ -125,7 +121,7 @@ class _Verifier:
                 self._clear(outputs)
             return
         for var in outputs:
-            if var.persists and var.name not in self._declared_local:
+            if (var.persists or var.name in self._added) and var.name not in self._declared_local:
                 raise TranspileError(
                     f"the replicas would drift apart: `{op.type}` writes `{var.name}` from "
                     f"{origin}, which differs between ranks and is not averaged on the way. "

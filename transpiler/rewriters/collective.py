@@ -16,6 +16,7 @@ from ...ops.key import hide as hide_key
 from ...ops.paddle_devices import library_for_device, resolve_backend
 from ..analysis.gradients import row_to_add, unsafe_lookups
 from ..analysis.roles import Role, TrainingGraph, analyse
+from ..analysis.update_settings import update_settings
 from ..codecs.codec import Compression, codec_of
 from ..codecs.packing import plan_packing, workers_of
 from ..errors import TranspileError, checking_arguments
@@ -24,7 +25,7 @@ from ..ir.executor import is_cpu
 from ..ir.graph import Graph, TensorType
 from ..plan.refusals import require_backend
 from ..plan.spec import Backend, Capability, Spec
-from ..plan.state import Entry, Placement, StateTable
+from ..plan.state import Entry, StateTable
 from ..rewrite.editor import Editor
 from ..rewrite.emitter import PAD_ROWS, Emitter
 from ..rewrite.paddle_emitter import PaddleEmitter, emitter_for
@@ -129,7 +130,7 @@ class Collective:
             key = f"paddle_collective.plan_{next(_numbers)}"
             kept = self._rewrite_main(trial := main.clone(), training, spec, cluster, key)
             graph = ir.read(trial)
-            verify(graph, spec.state.placed(Placement.LOCAL), spec.state.averaged)
+            verify(graph, spec.state)
             with ir.writing(startup) as writer, checking_arguments():
                 emit = emitter_for(writer, spec, cluster, key)
                 emit.connect(self.timeout, [n for n in spec.state.broadcast if n in initialised])
@@ -212,9 +213,10 @@ class Collective:
             codec=(codec := codec_of(self.compression)),
         )
         require_backend(spec := self._plan(training, draft))
+        if averaged := spec.state.averaged:  # no drift would show that these differ
+            spec = dataclasses.replace(spec, settings=update_settings(training, ()))
         if codec is None:
             return spec
-        averaged = spec.state.averaged
         groups = [averaged] if averaged else [bucket.parameters for bucket in spec.buckets]
         for name in itertools.chain(*groups):
             codec.require_fit(name, spec.state.types[name])

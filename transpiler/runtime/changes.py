@@ -83,8 +83,7 @@ def _verify(plan: Plan, graph: Graph) -> None:
                 raise TranspileError(
                     f"an op `{op.type}` uses `{name}`, which no rank has whole. Use GradAllReduce."
                 )
-    averaged = [name for name in state.averaged if name in graph.variables]
-    verify(graph, state.placed(Placement.LOCAL), averaged, _WAY_OUT)
+    verify(graph, state, _WAY_OUT)
 
 
 def _take_in(plan: Plan, graph: Graph) -> None:

@@ -31,6 +31,7 @@ class Members {
   Exchange expect(Routes routes);
   void send(Exchange& exchange);
   void await(Exchange& exchange);
+  // In place of those: the sum over members, which is the simplest way to share packed values.
   void add_up(std::vector<float>& values);
 
  private:

@@ -14,7 +14,7 @@ namespace pdc {
 class Replica;
 
 // Carries out the ops of one rewriter, for one replica. Ops run one at a time, in program order.
-// This base has those that any plan may use, which transpiler/rewrite/ops.py declares.
+// This base has those that any plan may use, which transpiler/rewrite/emitter.py declares.
 class Algorithm {
  public:
   using Numbers = std::array<int64_t, 2>;  // an op's attributes

@@ -10,7 +10,6 @@ from training import ON_PAPER, Training, assert_identical, error
 from paddle_collective.transpiler import TranspileError
 from paddle_collective.transpiler.ir import adapter_for
 from paddle_collective.transpiler.ir.writer import RING
-from paddle_collective.transpiler.plan.state import Placement
 from paddle_collective.transpiler.rewrite.verifier import verify
 
 ENDPOINTS = devices.JOB["endpoints"].split(",")
@@ -41,7 +40,7 @@ def test_the_verifier_refuses_a_collective_on_another_ring(options, which):
     collectives = [each for op in graph.ops for each in op.walk() if each.on_our_ring]
     collectives[which].on_our_ring = False
     with pytest.raises(TranspileError, match="would drift apart"):
-        verify(graph, plan.spec.state.placed(Placement.LOCAL), plan.spec.state.averaged)
+        verify(graph, plan.spec.state)
 
 
 def assert_plans_were_compared(found: dict) -> None:

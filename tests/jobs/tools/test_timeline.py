@@ -169,6 +169,8 @@ def test_intervals_measure_what_sets_of_ticks_count(left, right):
     def ticks(pairs):
         return {tick for pair in pairs for tick in range(*pair)}
 
-    assert np.diff((Intervals(left) & Intervals(right)).pairs).sum() == len(ticks(left) & ticks(right))
+    assert np.diff((Intervals(left) & Intervals(right)).pairs).sum() == len(
+        ticks(left) & ticks(right)
+    )
     windows = np.array([sorted(pair) for pair in right]).reshape(-1, 2)
     assert [*Intervals(left).within(windows)] == [len(ticks(left) & ticks([w])) for w in windows]

@@ -4,7 +4,6 @@ from typing import Any
 from ....ops.cluster import whole_number
 from ....ops.settings import real_number
 from ...analysis.roles import Role, TrainingGraph, analyse_local_updates
-from ...analysis.update_settings import update_settings
 from ...codecs.codec import Compression, choose_compression
 from ...errors import checking_arguments
 from ...ir.graph import Graph
@@ -89,7 +88,6 @@ class LocalSGD(Collective):
         return draft.extended(
             LocalSgdSpec,
             state=state.adding(VELOCITY, parameters) if self.outer_momentum else state,
-            settings=update_settings(training, ()),
             k_steps=self.k_steps,
             begin_step=self.begin_step,
             outer_lr=self.outer_lr,

@@ -121,16 +121,19 @@ class _Load:
                     f"{here} in this program. Build the same layers in the same order."
                 )
         if saved["meets"] != bool(job.state.averaged):
-            raise CheckpointError(
-                f"{path} was saved under {saved['rewriter']}, and cannot go on under "
-                f"{job.spec.rewriter}. Move the weights with paddle.static.save and load."
-            )
+            raise self._other_rewriter()
         unfit = job.state.where(lambda each: each.on_resize is Resize.REFUSE)
         for name in unfit if self._is_resized else ():
             raise CheckpointError(
                 f"{path} has a `{name}` for each of {saved['replicas']} replicas, because it has "
                 f"is_distributed set. Load it on as many, not on {job.spec.replicas}."
             )
+
+    def _other_rewriter(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self._stored.manifest} was saved under {self._saved['rewriter']}, and cannot go on "
+            f"under {self._job.spec.rewriter}. Move the weights with paddle.static.save and load."
+        )
 
     @property
     def _schedulers(self) -> tuple[str | None, str | None]:
@@ -182,11 +185,12 @@ class _Load:
         return variables
 
     def _made_anew(self, entry: Entry, tensors: dict[str, Array]) -> Array:
-        """State that this plan's algorithm adds, and the old plan's did not."""
+        """State that the algorithm adds with this plan's options, and did not with the old ones."""
         kind, is_snapshot = entry.key.partition("/")[0], entry.role is Role.SNAPSHOT
         has_others = any(each.startswith(f"{kind}/") for each in tensors)
-        is_alike = self._saved["rewriter"] == self._job.spec.rewriter
-        if is_alike and (has_others or (is_snapshot and self._saved["replicas"] > 1)):
+        if self._saved["rewriter"] != self._job.spec.rewriter:
+            raise self._other_rewriter()
+        if has_others or (is_snapshot and self._saved["replicas"] > 1):
             raise self._stored.misfit(entry.key)
         if not is_snapshot:
             return np.zeros(entry.type.shape, stored_as(entry.type.dtype))

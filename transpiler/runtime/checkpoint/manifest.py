@@ -7,9 +7,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from ...codecs.packing import PIECE_KINDS
+
 PART_FILE = re.compile(r"(shared|replica-[0-9]{1,18})\.[0-9]{1,18}\.safetensors")
 # These have the first of their values in their keys.
-_PIECES = "shard|accumulated|residual|server_residual|velocity|factor"
+_PIECES = "|".join(("shard", "accumulated", *PIECE_KINDS))
 _KEY = rf"(?s)\A(generator|({_PIECES})/[0-9]{{1,18}}/.+|(?!({_PIECES})/)[a-z_]+/.+)\Z"
 
 _Count = Annotated[int, Meta(ge=0, le=2**48)]
