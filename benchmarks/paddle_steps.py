@@ -44,7 +44,9 @@ def static_programs(workload: Workload, optimizer: Callable | None):
 
 
 def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
-    """A variant may begin with an optimizer's name and a colon."""
+    """A variant may begin with an optimizer's name and a colon. "short " means unequal shares."""
+    if variant.startswith("short "):
+        workload, variant = workload._replace(batch=workload.batch - rank), variant[6:]
     name, _, rest = variant.partition(": ")
     optimizer, variant = (
         (getattr(paddle.optimizer, name), rest) if rest else (paddle.optimizer.Momentum, name)
@@ -72,6 +74,10 @@ def _transpile(startup, main, variant: str) -> transpiler.Plan | None:
     option, _, value = variant.partition("=")
     if option == "k_steps":
         return transpiler.LocalSGD(k_steps=value).transpile(startup, main)
+    if option == "weight":
+        return transpiler.GradAllReduce().transpile(startup, main, weight=value)
+    if option == "sync_batch_norm":
+        return transpiler.GradAllReduce(sync_batch_norm=True).transpile(startup, main)
     if option == "bucket_bytes":
         return transpiler.GradAllReduce(bucket_bytes=value).transpile(startup, main)
     if option == "compression":

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,6 +87,19 @@ def interleave(
         for name in reversed(trials) if number % 2 else trials:
             results[name].append(trials[name]())
     return {name: values[warm_up:] for name, values in results.items()}
+
+
+def interleave_copies(trial: Callable[[bool, int], float], rounds: int) -> list[list[float]]:
+    """Each round's mean without something, and with it. `trial` gets which, and a copy's number.
+
+    Equal programs differ by a few percent, and those that a process builds later are slower. So
+    each side has several, built by turns, and neither has the first.
+    """
+    sides = (1, 4, 6, 7), (2, 3, 5, 8)
+    trial(False, 0)
+    trials = {copy: partial(trial, copy in sides[1], copy) for copy in range(1, 9)}
+    times = interleave(trials, rounds)
+    return [[*map(statistics.mean, zip(*map(times.get, side), strict=True))] for side in sides]
 
 
 def median_of(combine: Callable[..., float], *series: list[float]) -> float:

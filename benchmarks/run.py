@@ -16,6 +16,7 @@ import numpy as np
 import overlap
 import rendezvous
 import sharded
+import splits
 import step_time
 import swapping
 import threads
@@ -26,6 +27,7 @@ import transpile_time
 PARTS = {
     "step": step_time,
     "checks": checks,
+    "splits": splits,
     "overlap": overlap,
     "threads": threads,
     "localsgd": local_sgd,

@@ -34,14 +34,13 @@ def build_training() -> Any:
 def shares(epoch: int, batch: int, replicas: int) -> Iterator[list[dict[str, np.ndarray]]]:
     """A feed for every replica, step by step.
 
-    All ranks shuffle alike. Dropping the last, short batch gives them equal shares and the same
-    number of steps.
+    All ranks shuffle alike. The last batch is short, and is left out if a replica would get none.
     """
     if not 0 < batch * replicas <= len(TRAIN_X):
         raise SystemExit(f"--batch must be from 1 to {len(TRAIN_X) // replicas}")
     order = np.random.default_rng(epoch).permutation(len(TRAIN_X))
-    whole_batches = order[: len(order) - len(order) % (batch * replicas)]
-    for step in whole_batches.reshape(-1, replicas, batch):
+    for first in range(0, len(order) - replicas + 1, batch * replicas):
+        step = np.array_split(order[first : first + batch * replicas], replicas)
         yield [{"x": TRAIN_X[rows], "y": TRAIN_Y[rows]} for rows in step]
 
 

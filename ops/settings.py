@@ -1,4 +1,4 @@
-"""The backend, the timeout and the threads, from arguments or from the environment."""
+"""The backend, the timeout, the weight and the threads, from arguments or from the environment."""
 
 import math
 import os
@@ -10,6 +10,7 @@ BACKENDS = ("auto", "shm", "gloo", "nccl", "paddle")
 TRANSPORT = "gloo"  # between hosts, from the table of csrc/core/transport
 DEFAULT_TIMEOUT = 600.0
 MAX_THREADS = 256
+MAX_WEIGHT = 1e15  # as in csrc/core's weights.cc
 
 
 def choose_backend(backend: str | None) -> str:
@@ -26,6 +27,15 @@ def choose_timeout(timeout: float | str | None) -> float:
     return real_number(source, typed, allowed, lambda seconds: 0 < seconds <= 1e9)
 
 
+def choose_weight(weight: object) -> float | None:
+    """None if it is to be found from the loss."""
+    source, typed = _given("weight", weight, None)
+    if typed is None:
+        return None
+    allowed = "from 0 to 1e15" + (", or a scalar of the program" if weight is not None else "")
+    return real_number(source, typed, allowed, lambda number: 0 <= number <= MAX_WEIGHT)
+
+
 def real_number(name: str, typed: object, allowed: str, check: Callable[[float], bool]) -> float:
     """Read a number, or its digits, that must pass a check which `allowed` puts into words."""
     try:
@@ -35,6 +45,12 @@ def real_number(name: str, typed: object, allowed: str, check: Callable[[float],
     if not check(number):
         raise ValueError(f"{name} must be a number {allowed}, not {typed!r}.")
     return number
+
+
+def switch(name: str, typed: object) -> bool:
+    if typed not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {typed!r}.")
+    return bool(typed)
 
 
 def choose_threads(threads: int | str | None) -> int:

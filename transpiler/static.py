@@ -2,7 +2,8 @@
 
 Each adds an op to the default main program and returns its result, a new value. The first also
 makes the default startup program join the launcher's job, so build the program before that runs.
-All ranks must run the same collectives in the same order. They have no gradients.
+All ranks must run the same collectives in the same order. Their gradients are those of the sum of
+all ranks' losses.
 """
 
 from typing import Any
@@ -20,6 +21,7 @@ from .ir.graph import TensorType
 from .ir.writer import COUNTER, STATIC_HANDLE, Writer
 from .plan.refusals import require_static_collectives
 from .rewrite.emitter import handle_name
+from .runtime.guard import guard
 from .runtime.plans import live_plans
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
@@ -81,10 +83,14 @@ def add_collective(
     if attributes["op"] == REDUCTIONS["mean"] and not given.is_float:
         raise TranspileError(f'op="mean" needs floats, not {given.dtype}. Cast x, or use "sum".')
     result = TensorType(given.dtype, _result_shape(type_, given.shape, cluster.size))
+    if attributes["op"] not in (REDUCTIONS["sum"], REDUCTIONS["mean"]):
+        type_ = own_ops.NONLINEAR[type_]
 
     with ir.writing(main) as writer:
         earlier = _handles_of_plans(writer)
     _join_at_startup(ir, cluster)
+    if not x.stop_gradient:
+        guard.watch()
     with ir.writing(main) as writer:
         handle = writer.from_scope(STATIC_HANDLE, COUNTER)
         for name in earlier:

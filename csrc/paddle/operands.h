@@ -70,6 +70,15 @@ class PaddleOperands : public Operands {
     replica_.copies.clear();  // of a step that was taken back
   }
 
+  std::vector<int64_t> shape_of(size_t i) const override { return tensors_.at(i).shape(); }
+
+  void require_plain_layout(size_t i) const override {
+    if (tensors_.at(i).layout() != phi::DataLayout::ONEDNN) return;
+    throw CommunicationError(
+        "our ops cannot read a tensor in oneDNN's layout. Unset FLAGS_use_onednn and "
+        "FLAGS_use_mkldnn.");
+  }
+
   std::pair<size_t, int64_t> row_of(size_t i) const override {
     return {phi::SizeOf(tensors_.at(i).dtype()), tensors_[i].shape().back()};
   }

@@ -2,6 +2,7 @@
 // handle of a ProcessGroup in place, which keeps them in program order.
 #include <numeric>
 
+#include "core/kernels/reduce.h"
 #include "core/process_group/operations.h"
 #include "core/process_group/process_group.h"
 #include "op_tools.h"
@@ -61,7 +62,8 @@ paddle::Tensor compute(ProcessGroup& group, Call call, const paddle::Tensor& x) 
   const Tensor in = core_tensor(x);
   const Tensor out = new_tensor(elements * size_of(call.dtype), call.dtype);
   const Operation operation{call, {in.data, in.bytes}, {out.data, out.bytes}};
-  if (call.kind == Kind::kAllReduce || call.source() == group.rank()) {
+  if (call.kind == Kind::kAllReduce || call.kind == Kind::kReduce ||
+      call.source() == group.rank()) {
     operation.out.copy_from(operation.in.data);
   }
   Communicator& collectives = group.collectives();
@@ -70,9 +72,8 @@ paddle::Tensor compute(ProcessGroup& group, Call call, const paddle::Tensor& x) 
   return tensor_over(out.data, shape, x.dtype(), out.owner);
 }
 
-template <Kind kKind>
-std::vector<paddle::Tensor> collective(paddle::Tensor& handle, const paddle::Tensor& x,
-                                       int /*ranks*/, int op, int root) {
+template <typename Body>
+std::vector<paddle::Tensor> on_group(const paddle::Tensor& handle, Body body) {
   return {reporting([&] {
     const auto group = std::static_pointer_cast<ProcessGroup>(find_handle(number_in(handle)));
     if (!group) {
@@ -81,13 +82,43 @@ std::vector<paddle::Tensor> collective(paddle::Tensor& handle, const paddle::Ten
           "added. Build the program first, and then run its startup program on every rank.");
     }
     try {
-      return compute(*group, {kKind, DType::kByte, root, -1, static_cast<Op>(op)}, x);
+      return body(*group);
     } catch (const std::exception& error) {
       // The peers would pair this call of theirs with our next one.
       group->collectives().channel().fail(error.what());
     }
   })};
 }
+
+template <Kind kKind>
+std::vector<paddle::Tensor> collective(paddle::Tensor& handle, const paddle::Tensor& x,
+                                       int /*ranks*/, int op, int root) {
+  return on_group(handle, [&](ProcessGroup& group) {
+    return compute(group, {kKind, DType::kByte, root, -1, static_cast<Op>(op)}, x);
+  });
+}
+
+// Of the sum of all ranks' losses. A gradient op cannot take the handle in place, so
+// `pdc_static_order` does that after each.
+template <Kind kKind>
+std::vector<paddle::Tensor> gradient(const paddle::Tensor& handle, const paddle::Tensor& x,
+                                     const paddle::Tensor& of_result, int ranks, int op, int root) {
+  return on_group(handle, [&](ProcessGroup& group) {
+    const Kind reverse = kKind == Kind::kAllGather       ? Kind::kReduceScatter
+                         : kKind == Kind::kReduceScatter ? Kind::kAllGather
+                         : kKind == Kind::kBroadcast     ? Kind::kReduce
+                                                         : kKind;
+    const Call call{reverse, DType::kByte, root, -1, static_cast<Op>(op)};
+    const paddle::Tensor found = compute(group, call, of_result);
+    const Tensor values = core_tensor(found);
+    const bool is_zero = kKind == Kind::kBroadcast && group.rank() != root;
+    const double factor = kKind == Kind::kReduceScatter ? call.share_of(ranks) : 1;
+    scale(values.dtype, values.data, values.count(), is_zero ? 0 : factor);
+    return tensor_over(values.data, x.shape(), x.dtype(), values.owner);
+  });
+}
+
+void order(paddle::Tensor& /*handle*/) {}
 
 // Paddle infers the output that is in place by itself.
 template <Kind kKind>
@@ -103,8 +134,8 @@ DataTypes types(const DataTypes& inputs, const std::vector<DataTypes>&, const At
 template <typename Result, typename... Arguments>
 Result refuse_gradient(Arguments...) {
   PADDLE_THROW(common::errors::InvalidArgument(
-      "a static collective has no gradient, but the loss depends on one. Give it x.detach(), or "
-      "keep its result out of the loss."));
+      "a static collective that takes a min, max or prod has no gradient, but the loss depends on "
+      "one. Give it x.detach(), or reduce static.all_gather(x) along axis 0."));
 }
 
 std::vector<paddle::Tensor> no_kernel(const paddle::Tensor&, const paddle::Tensor&) {
@@ -123,7 +154,13 @@ PD_BUILD_OP(pdc_static_init)
     .SetInferShapeFn(pdc::one_value)
     .SetInferDtypeFn(pdc::of_type<phi::DataType::INT64>);
 
-#define PDC_STATIC_OP(name, kind)                                                 \
+PD_BUILD_OP(pdc_static_order)
+    .Inputs({"Handle"})
+    .Outputs({"HandleOut"})
+    .SetInplaceMap({{"Handle", "HandleOut"}})
+    .SetKernelFn(PD_KERNEL(pdc::static_ops::order));
+
+#define PDC_FORWARD_OP(name, kind)                                                \
   PD_BUILD_OP(pdc_static_##name)                                                  \
       .Inputs({"Handle", "X"})                                                    \
       .Outputs({"HandleOut", "Out"})                                              \
@@ -131,11 +168,23 @@ PD_BUILD_OP(pdc_static_init)
       .SetInplaceMap({{"Handle", "HandleOut"}})                                   \
       .SetKernelFn(PD_KERNEL(pdc::static_ops::collective<pdc::Call::Kind::kind>)) \
       .SetInferShapeFn(pdc::static_ops::shapes<pdc::Call::Kind::kind>)            \
-      .SetInferDtypeFn(pdc::static_ops::types);                                   \
-  PD_BUILD_GRAD_OP(pdc_static_##name)                                             \
-      .Inputs({"X", paddle::Grad("Out")})                                         \
-      .Outputs({paddle::Grad("X")})                                               \
-      .SetKernelFn(PD_KERNEL(pdc::static_ops::no_kernel))                         \
+      .SetInferDtypeFn(pdc::static_ops::types)
+
+// With a function for its shape, a legacy gradient op would ask the handle for one, and fail.
+#define PDC_STATIC_OP(name, kind)                    \
+  PDC_FORWARD_OP(name, kind);                        \
+  PD_BUILD_GRAD_OP(pdc_static_##name)                \
+      .Inputs({"Handle", "X", paddle::Grad("Out")})  \
+      .Outputs({paddle::Grad("X")})                  \
+      .Attrs({"ranks: int", "op: int", "root: int"}) \
+      .SetKernelFn(PD_KERNEL(pdc::static_ops::gradient<pdc::Call::Kind::kind>))
+
+#define PDC_NONLINEAR_OP(name, kind)                      \
+  PDC_FORWARD_OP(name, kind);                             \
+  PD_BUILD_GRAD_OP(pdc_static_##name)                     \
+      .Inputs({"X", paddle::Grad("Out")})                 \
+      .Outputs({paddle::Grad("X")})                       \
+      .SetKernelFn(PD_KERNEL(pdc::static_ops::no_kernel)) \
       .SetInferShapeFn(pdc::static_ops::refuse_gradient)
 
 PDC_STATIC_OP(all_reduce, kAllReduce);
@@ -143,3 +192,5 @@ PDC_STATIC_OP(broadcast, kBroadcast);
 PDC_STATIC_OP(all_gather, kAllGather);
 PDC_STATIC_OP(reduce_scatter, kReduceScatter);
 PDC_STATIC_OP(all_to_all, kAllToAll);
+PDC_NONLINEAR_OP(nonlinear_all_reduce, kAllReduce);
+PDC_NONLINEAR_OP(nonlinear_reduce_scatter, kReduceScatter);

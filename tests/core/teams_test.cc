@@ -50,9 +50,9 @@ TEST(rows_of_any_length_are_gathered_in_replica_order) {
     std::vector<float> values(3 * ids.size(), 4.0f * host.replica());
     pdc::SparseRows rows;
     for (int run = 0; run < 2; ++run) {
-      rows.add({over(ids, DType::kByte), over(values, DType::kFloat32)});
+      rows.add({over(ids, DType::kByte), over(values, DType::kFloat32)}, 0.5);
     }
-    const auto all = rows.gather(host, {}, 0.25);
+    const auto all = rows.gather(host, {}, 0.5, 1);
     size_t row = 0;
     for (int replica = 0; replica < host.replicas(); ++replica) {
       for (int i = 0; i < 2 * replica; ++i, ++row) {
@@ -61,9 +61,9 @@ TEST(rows_of_any_length_are_gathered_in_replica_order) {
       }
     }
     CHECK(all[0].bytes == 8 * row && all[1].count() == 3 * row);
-    rows.add({over(ids, DType::kByte), over(values, DType::kFloat32)});
+    rows.add({over(ids, DType::kByte), over(values, DType::kFloat32)}, 1);
     rows.discard();
-    CHECK(rows.gather(host, {}, 1)[1].bytes == 0);
+    CHECK(rows.gather(host, {}, 1, 1)[1].bytes == 0);
   });
 }
 

@@ -23,8 +23,9 @@ Tensors coarse_tensors(const Memory& on, const Shapes& shapes, DType dtype, std:
 
 Fields over_runs(int runs) { return {{"accumulate_steps", runs}}; }
 
-void share(Trainee& trainee, const std::vector<Tensors>& buckets) {
+void share(Trainee& trainee, const std::vector<Tensors>& buckets, const Tensors& weight = {}) {
   trainee.begin_step();
+  if (!weight.empty()) trainee.run("weigh", weight, 1);
   for (size_t i = 0; i < buckets.size(); ++i) trainee.start(i, buckets[i]);
   for (size_t i = 0; i < buckets.size(); ++i) trainee.wait(i);
   // From the last, whose transfer ends latest.
@@ -33,19 +34,23 @@ void share(Trainee& trainee, const std::vector<Tensors>& buckets) {
 }
 
 void check_means(const Layout& layout, const Site& site) {
+  const Fields weighting{{"source", "given"}, {"number", pdc::Spec()}, {"crosses", false}};
   for (const int runs : {1, 2}) {
-    compare_devices(
-        layout, site, with_buckets({1, 1, 1, 1}) | over_runs(runs), 0x1p-6, [&](Trainee& trainee) {
-          for (int step = 0; step < 2 * runs; ++step) {
-            std::vector<Tensors> buckets;
-            for (const DType dtype : kFloatTypes) {
-              buckets.push_back(coarse_tensors(
-                  trainee.memory, kBuckets[(step / runs + buckets.size()) % 2 * (runs == 1)], dtype,
-                  trainee.random));
-            }
-            share(trainee, buckets);
-          }
-        });
+    const Fields spec =
+        with_buckets({1, 1, 1, 1}) | over_runs(runs) | Fields{{"weighting", weighting}};
+    compare_devices(layout, site, spec, 0x1p-6, [&](Trainee& trainee) {
+      for (int step = 0; step < 2 * runs; ++step) {
+        std::vector<Tensors> buckets;
+        for (const DType dtype : kFloatTypes) {
+          buckets.push_back(coarse_tensors(
+              trainee.memory, kBuckets[(step / runs + buckets.size()) % 2 * (runs == 1)], dtype,
+              trainee.random));
+        }
+        // Equal in the first update.
+        const float count = step < runs ? 3 : (trainee.replica.host().replica() + step) % 3;
+        share(trainee, buckets, {trainee.memory.make(DType::kFloat32, {count}, 0)});
+      }
+    });
   }
 }
 

@@ -18,6 +18,7 @@ class Script(NamedTuple):
     rewriter: str
     options: dict
     events: tuple[tuple, ...]  # each is the name of a method of `Performer`, and its arguments
+    shares: str  # "equal", "unequal" or "masked"
 
 
 def draw(seed, ranks):
@@ -40,6 +41,7 @@ def draw(seed, ranks):
         rewriter,
         options,
         tuple(_events(choices, ranks)),
+        pick(["equal", "unequal", "unequal", "masked", "masked"]),
     )
 
 
@@ -120,10 +122,17 @@ NOTICED_BY = ("nothing", "steps", "steps", "save", "join", "synchronize")
 
 def batch(script, run, rank):
     values = np.random.default_rng([script.seed, run, rank])
+    rows = ROWS if script.shares == "equal" else values.integers(2, 2 * ROWS)
+    mask = np.ones((rows, OUTPUTS))
+    if script.shares == "masked":
+        mask *= values.random(mask.shape) < values.choice([0, 0.3, 0.6, 0.9, 0.9])
+        # A replica that updates alone needs a token, and so does every step of the others.
+        mask[0, 0] = mask[0, 0] or rank == 0 or script.rewriter == "LocalSGD"
     return {
-        "x": values.normal(size=(ROWS, FEATURES)),
-        "ids": values.integers(TABLE_ROWS, size=ROWS),
-        "y": values.normal(size=(ROWS, OUTPUTS)),
+        "x": values.normal(size=(rows, FEATURES)),
+        "ids": values.integers(TABLE_ROWS, size=rows),
+        "y": values.normal(size=(rows, OUTPUTS)),
+        "mask": mask,
     }
 
 

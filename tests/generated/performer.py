@@ -169,7 +169,7 @@ class Performer:
 
     def nan(self, rank):
         feeds = self._feeds()
-        feeds[rank]["x"][0, 0] = np.nan
+        feeds[rank]["x"][0, 0], feeds[rank]["mask"][0, 0] = np.nan, 1
         self._run(feeds[self._rank])
         self.reference.run(feeds)
 

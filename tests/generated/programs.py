@@ -65,7 +65,11 @@ class Job:
             linear = nn.Linear(*widths[layer : layer + 2], f"w{layer}", bias)
             values = linear(paddle.tanh(values) if layer else values)
         self._last_weight = linear.weight
-        return nn.functional.mse_loss(values, paddle.static.data("y", [-1, OUTPUTS], "float64"))
+        target = paddle.static.data("y", [-1, OUTPUTS], "float64")
+        if script.shares != "masked":
+            return nn.functional.mse_loss(values, target)
+        mask = paddle.static.data("mask", [-1, OUTPUTS], "float64")
+        return (nn.functional.mse_loss(values, target, "none") * mask).sum() / mask.sum()
 
     def _optimizer(self):
         schedules = {

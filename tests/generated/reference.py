@@ -31,7 +31,7 @@ class Replica:
         for layer in range(last):
             inputs.append(np.tanh(inputs[-1] @ weights[f"w{layer}"] + weights[f"b{layer}"]))
         outputs = inputs[-1] @ weights[f"w{last}"] + weights[f"b{last}"]
-        found, by_output = {}, 2 * (outputs - feed["y"]) / outputs.size
+        found, by_output = {}, 2 * (outputs - feed["y"]) * feed["mask"] / feed["mask"].sum()
         for layer in range(last, -1, -1):
             found[f"w{layer}"], found[f"b{layer}"] = inputs[layer].T @ by_output, by_output.sum(0)
             by_output = (
@@ -92,7 +92,7 @@ class SharedGradients(Reference):
 
     @property
     def is_finite(self):
-        pending = (values for each in self._pending for values in each.values())
+        pending = (values for _, each in self._pending for values in each.values())
         return super().is_finite and all(np.isfinite(each).all() for each in pending)
 
     @property
@@ -106,23 +106,26 @@ class SharedGradients(Reference):
     def run(self, feeds):
         """A rank that has run out has None."""
         pairs = zip(self.replicas, feeds, strict=True)
-        self._pending += [replica.gradient(feed) for replica, feed in pairs if feed]
+        given = [(feed["mask"].sum(), replica.gradient(feed)) for replica, feed in pairs if feed]
+        self._pending += [(count, gradient) for count, gradient in given if count]
         if self.next_run_sends:
+            # With no token at all, one process divides by zero too.
+            counts, gradients = zip(*self._pending or [(1, given[0][1])], strict=True)
+            mean = _map(lambda *values: np.average(values, 0, counts), *gradients)
             for replica in self.replicas:
-                replica.update(_mean(self._pending), self._rate())
+                replica.update(mean, self._rate())
                 replica.follow_average()
             self._pending = []
         self.runs += 1
 
     def run_into_drift(self, feeds):
-        self._pending = [_map(np.zeros_like, each) for each in self._pending]
+        self._pending = [(count, _map(np.zeros_like, each)) for count, each in self._pending]
 
     def begin_join(self):
         pass
 
     def end_join(self, longest):
-        missed = self.runs % self._period * len(self.replicas) - len(self._pending)
-        self._pending += [_map(np.zeros_like, each) for each in self._pending[:1]] * missed
+        pass
 
     def broadcast(self, root):
         self.replicas = [copy.copy(self.replicas[root]) for _ in self.replicas]

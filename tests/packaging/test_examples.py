@@ -22,6 +22,11 @@ def test_the_language_model_learns_under_the_launcher(tmp_path):
     assert "100/100" not in logs[1]
 
 
+def test_contrastive_learning_finds_the_other_half(tmp_path):
+    log, _ = fleetrun(2, tmp_path, ROOT / "examples/contrastive.py", "--epochs", 10)
+    assert float(re.search(r"nearest 10 of 360: ([\d.]+)%", log)[1]) > 50  # chance is 3%
+
+
 def test_the_digits_train_on_one_rank_under_the_launcher(tmp_path):
     [log] = fleetrun(1, tmp_path, ROOT / "examples/digits.py", "--epochs", 10)
     assert "nothing is sent" in log

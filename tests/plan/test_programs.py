@@ -15,8 +15,8 @@ from paddle_collective.transpiler import (
 )
 from paddle_collective.transpiler.ir import adapter_for
 
-FORWARD = "matmul matmul mean"
-BEFORE = f"{FORWARD} mean_grad matmul_grad matmul_grad adam adam"
+FORWARD = "matmul matmul WEIGH(0) mean"
+BEFORE = "matmul matmul mean mean_grad matmul_grad matmul_grad adam adam"
 ONE_BY_ONE = f"""BEGIN_STEP {FORWARD} mean_grad
     matmul_grad ALL_REDUCE_START(0) FENCE matmul_grad ALL_REDUCE_START(1)
     ALL_REDUCE_WAIT(0) adam ALL_REDUCE_WAIT(1) adam END_STEP"""
@@ -50,9 +50,13 @@ AFTER = [
 ]
 
 
-def two_layers():
+def two_layers_of(rows):
     first, second = (paddle.nn.Linear(8, 8, bias_attr=False) for _ in range(2))
-    return second(first(x())).mean()
+    return second(first(rows))
+
+
+def two_layers():
+    return two_layers_of(x()).mean()
 
 
 def words_of(program):
@@ -70,6 +74,14 @@ def words_of(program):
         return [word(op) for op in ops if not op.type.startswith(("full", "yield"))]
 
     return " ".join(words(graph.ops)).split()
+
+
+def test_batch_norm_over_all_replicas():
+    training = Training(lambda: paddle.nn.BatchNorm1D(8)(two_layers_of(x())).mean(), "sgd")
+    after = """BEGIN_STEP matmul matmul STATISTICS_START(0) batch_norm STATISTICS_FINISH(0)
+        WEIGH(0) mean SEED mean_grad CHANNEL_SUMS_START(0) batch_norm_grad CHANNEL_SUMS_FINISH(0)
+        matmul_grad matmul_grad ALL_REDUCE_START(0) ALL_REDUCE_WAIT(0) sgd sgd sgd sgd END_STEP"""
+    assert words_of(training.transpile(ON_PAPER, sync_batch_norm=True).main) == after.split()
 
 
 @pytest.mark.parametrize(

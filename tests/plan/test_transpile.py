@@ -74,7 +74,8 @@ def test_each_bucket_starts_before_the_backward_pass_goes_on():
     layer = ["matmul_grad", "pdc_all_reduce_start_"]
     waits = ["pdc_all_reduce_wait_"] * 3
     fenced = [*layer, "pdc_fence_"]
-    assert order == ["pdc_begin_step_", *fenced, *fenced, *layer, *waits, "pdc_end_step_"]
+    begin = "pdc_begin_step_", "pdc_weigh_"
+    assert order == [*begin, *fenced, *fenced, *layer, *waits, "pdc_end_step_"]
 
 
 def test_the_fingerprint_covers_the_plan_and_nothing_else():

@@ -104,8 +104,6 @@ def uneven_gradients(start, epochs, runs):
             if (steps := steps + 1) % runs == 0:
                 model.update(np.mean(pending, axis=0))
                 pending = []
-        # From here on, a run that a rank has missed counts as zeros.
-        pending += [0 * model.values] * (steps % runs * len(ranks) - len(pending))
         yield model.parameters()
 
 

@@ -50,9 +50,11 @@ class Training:
     def building(self):
         return paddle.static.program_guard(self.main, self.startup)
 
-    def transpile(self, where=None, params_grads=None, rewriter=GradAllReduce, **options):
+    def transpile(
+        self, where=None, params_grads=None, rewriter=GradAllReduce, weight=None, **options
+    ):
         self.plan = rewriter(**options).transpile(
-            self.startup, self.main, **where or {}, params_grads=params_grads
+            self.startup, self.main, **where or {}, params_grads=params_grads, weight=weight
         )
         self.rank, self.size = self.plan.rank, self.plan.size
         return self
@@ -130,7 +132,7 @@ class ThreadedTraining(Training):
     def shares(self, feed):
         threads = len(self.replicas.scopes)
         return [
-            self.typed({name: np.split(rows, threads)[thread] for name, rows in feed.items()})
+            self.typed({name: np.array_split(rows, threads)[thread] for name, rows in feed.items()})
             for thread in range(threads)
         ]
 

@@ -1,15 +1,17 @@
 """Gives each lasting variable of a training program its role."""
 
 import enum
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import TranspileError
+from ..ir.batch_norm import BatchNorm, read_batch_norms
 from ..ir.graph import Graph, Kind, Var
 from ..ir.own_ops import Effect
 from ..ir.paddle_ops import ASSIGNMENTS
 from .gradients import NO_OPTIMIZER, Gradient, find_gradients, float_type, named_parameters
+from .weight import Weight
 
 
 class Role(enum.Enum):
@@ -17,6 +19,7 @@ class Role(enum.Enum):
     TRAINED = "trained"
     CONSTANT = "constant"  # no op writes it: frozen weights, the learning rate
     STATE = "state"  # the optimizer's, mostly
+    SYNCHRONISED = "running statistics of all replicas"
     # What an algorithm adds. Where a checkpoint lacks it, the first is its parameter's copy.
     SNAPSHOT = "a parameter as all replicas last had it"
     ADDED = "the algorithm's state"
@@ -29,7 +32,7 @@ class Role(enum.Enum):
 
     @property
     def is_replicated(self) -> bool:
-        return self in (Role.TRAINED, Role.CONSTANT, Role.STATE)
+        return self in (Role.TRAINED, Role.CONSTANT, Role.STATE, Role.SYNCHRONISED)
 
     @property
     def is_added(self) -> bool:
@@ -49,6 +52,9 @@ class TrainingGraph:
     graph: Graph
     gradients: list[Gradient]
     roles: dict[Var, Role]
+    # Only where replicas share gradients.
+    weight: Weight | None = None
+    batch_norms: Sequence[BatchNorm] = ()  # that are to look at all replicas
 
 
 def analyse(graph: Graph, params_grads: Any = None) -> TrainingGraph:
@@ -59,6 +65,19 @@ def analyse(graph: Graph, params_grads: Any = None) -> TrainingGraph:
     trained.update(parameter for op in graph.ops for parameter, _ in op.updates)
     local = _holding_local_data(graph, (), {gradient.var for gradient in gradients})
     return TrainingGraph(graph, gradients, _roles(graph, trained, local - influencing(trained), ()))
+
+
+def with_synchronised_batch_norms(training: TrainingGraph) -> TrainingGraph:
+    try:
+        layers = read_batch_norms(training.graph)
+    except ValueError as obstacle:
+        raise TranspileError(
+            f"sync_batch_norm cannot serve this program's BatchNorm: {obstacle}. Leave it off, and "
+            "each replica normalises by its own share of the batch."
+        ) from None
+    running = (v for each in layers for v in each.running if training.roles[v] is Role.STATISTICS)
+    roles = training.roles | dict.fromkeys(running, Role.SYNCHRONISED)
+    return replace(training, roles=roles, batch_norms=layers)
 
 
 def analyse_local_updates(

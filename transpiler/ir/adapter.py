@@ -47,6 +47,9 @@ class Adapter(Protocol):
     def type_of_operand(self, main: Program, value: Any) -> TensorType:
         """Check that an op on a user's value can be added at the end of the program."""
 
+    def rebind(self, value: Any, other: Any) -> None:
+        """Let one of Paddle's own objects stand for another from now on."""
+
     def new_program(self) -> Program: ...
 
     def load(self, path: Path) -> Program:

@@ -17,7 +17,7 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 def slot_name(native: str) -> str:
     """One spelling for all IRs, such as "learningrate"."""
-    return native.lower().replace("_", "")
+    return native.lower().replace("_", "").replace("@", "")
 
 
 class TensorType(NamedTuple):
@@ -67,6 +67,9 @@ class Var:
     writers: list["Op"] = field(default_factory=list)
     readers: list["Op"] = field(default_factory=list)
 
+    def maker_before(self, index: int) -> "Op | None":
+        return next((op for op in reversed(self.writers) if op.index < index), None)
+
     @property
     def persists(self) -> bool:
         return self.kind is Kind.PARAMETER or self.kind is Kind.STATE
@@ -87,6 +90,7 @@ class Op:
     masters: tuple[Var, ...] = ()  # the float32 copies that it keeps of half-precision ones
     # BatchNorm's running mean and variance, or quantization's scales.
     statistics: tuple[Var, ...] = ()
+    differentiates: Var | None = None  # of a legacy op that gives a loss its gradient of 1
     # May differ between ranks that give it the same inputs: random numbers, readers, Python code.
     varies: bool = False
     backward: bool = False  # part of the backward pass
@@ -109,6 +113,10 @@ class Op:
     def is_static_collective(self) -> bool:
         return self.type.startswith("pdc_static_")
 
+    @property
+    def sends_gradient(self) -> bool:
+        return self.is_static_collective and self.backward
+
     def walk(self) -> Iterator["Op"]:
         yield self
         for inner in self.body:
@@ -126,6 +134,7 @@ class Graph:
     # A top-level op's inputs by `slot_name`, and its attributes, which are slow to ask for. One
     # that may be given as a tensor is None unless its value is known.
     describe: Callable[[Op], tuple[dict[str, list[Var]], dict[str, Any]]]
+    results: Callable[[Op], dict[str, list[Var]]]  # its outputs, in the same way
 
     @property
     def is_transpiled(self) -> bool:

@@ -54,11 +54,17 @@ COMM_INIT = _fixed("comm_init")
 FENCE = _fixed("fence")
 UPDATE_IS_DUE = _fixed("update_is_due")
 STATIC_INIT = _fixed("static_init")
+STATIC_ORDER = _fixed("static_order", Effect.NONE)
 STATIC_ALL_REDUCE = _fixed("static_all_reduce", Effect.MAKES_EQUAL)
 STATIC_BROADCAST = _fixed("static_broadcast", Effect.MAKES_EQUAL)
 STATIC_ALL_GATHER = _fixed("static_all_gather", Effect.MAKES_EQUAL)
 STATIC_REDUCE_SCATTER = _fixed("static_reduce_scatter", Effect.COMPUTES)
 STATIC_ALL_TO_ALL = _fixed("static_all_to_all", Effect.COMPUTES)
+# In their place for a min, max or prod, which has no gradient.
+NONLINEAR = {
+    STATIC_ALL_REDUCE: _fixed("static_nonlinear_all_reduce", Effect.MAKES_EQUAL),
+    STATIC_REDUCE_SCATTER: _fixed("static_nonlinear_reduce_scatter", Effect.COMPUTES),
+}
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""All that we know about Paddle's ops by their names, which are as `Op.type` has them."""
+"""What we know about Paddle's ops by their names, which are as `Op.type` has them."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ def _named(names: str) -> frozenset[str]:
 # Ops that may differ between ranks on the same inputs. Besides these, any op with a seed.
 VARYING = _named(
     """bernoulli binomial dirichlet dropout exponential feed gumbel_softmax load load_combine
-    multinomial pdc_static_all_to_all pdc_static_reduce_scatter poisson py_func randint random
-    randperm read read_file rrelu seed standard_gamma"""
+    multinomial pdc_static_all_to_all pdc_static_all_to_all_grad pdc_static_all_gather_grad
+    pdc_static_all_reduce_grad pdc_static_broadcast_grad pdc_static_reduce_scatter
+    pdc_static_nonlinear_reduce_scatter pdc_static_reduce_scatter_grad poisson py_func randint
+    random randperm read read_file rrelu seed standard_gamma"""
 )
 # Quantization's, which keep statistics of the values that they see.
 RANGE_TRACKERS = _named(
@@ -39,7 +41,7 @@ LOSS_SCALING = frozenset({UNSCALE, UPDATE_LOSS_SCALE})
 # Only their first input counts, even if their output is among the others.
 ASSIGNMENTS = _named("assign assign_out")
 SAVES = _named("save save_combine")
-PRODUCTS = _named("multiply mul")  # of each value
+PRODUCTS = _named("multiply")  # of each value
 MOMENTUM = _named("momentum merged_momentum")
 SUM, SQUARED_NORM, SCALE, SIGN, CONSTANT = "add_n", "squared_l2_norm", "scale", "sign", "full"
 # These attributes say where an op stands or runs, or are meant to differ between ranks.

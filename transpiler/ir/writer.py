@@ -66,6 +66,8 @@ class Writer(Protocol):
     def zeros_instead_of(self, op: Op, type_: TensorType) -> Var:
         """Give the readers of an op's only result zeros, which may be changed in place."""
 
+    def use_stored_statistics(self, batch_norm: Op) -> None: ...
+
     def order_detached_reads(self) -> None:
         """Keep each reader of a lasting variable's detach() behind that variable's writers."""
 
@@ -95,6 +97,9 @@ class Writer(Protocol):
     ) -> Any:
         """From one of Paddle's own objects to another."""
 
+    def order_static_gradient(self) -> None:
+        """Keep later static collectives behind the gradient of one, which stands before."""
+
     def update_is_due(self, handle: Var, by_optimizer: bool) -> Var: ...
 
     def replace_rows(self, type_: OwnOp, handle: Var, ops: Sequence[Op], **attributes: Any) -> None:
@@ -111,6 +116,13 @@ class Writer(Protocol):
     def full(self, type_: TensorType, value: float) -> Var: ...
 
     def binary(self, operation: Binary, left: Var, right: Var) -> Var: ...
+
+    def where(self, condition: Var, left: Var, right: Var) -> Var:
+        """All have one shape."""
+
+    def cast(self, tensor: Var, dtype: str) -> Var: ...
+
+    def count_elements(self, tensor: Var) -> Var: ...
 
     def reshape(self, tensor: Var, shape: tuple[int, ...]) -> Var: ...
 

@@ -20,11 +20,25 @@ def explain(spec: Spec) -> Iterator[str]:
     else:
         yield f"  at start-up  broadcast {count(len(spec.state.broadcast), 'variable')} from rank 0"
         yield from spec.explain_traffic()
+    yield from _weighting(spec)
     yield from _packing(spec)
     yield from spec.explain_more()
     for role in Role if spec.replicas > 1 else ():
         if role.is_local and (names := spec.state.with_role(role)):
             yield f"  stays local  {some(names)} ({role.value})"
+
+
+def _weighting(spec: Spec) -> Iterator[str]:
+    if spec.weighting is None or spec.replicas * spec.accumulate_steps == 1:
+        return
+    yield f"  weight       {spec.weighting.text}"
+    if spec.batch_norms:
+        yield f"  BatchNorm    over all replicas, in {count(len(spec.batch_norms), 'layer')}"
+    obstacles = spec.weighting.obstacles
+    if spec.accumulate_steps > 1 and (spec.weighting.crosses or spec.batch_norms):
+        obstacles += ("what looks across replicas sees one run, not all that are accumulated.",)
+    for obstacle in obstacles:
+        yield f"  unlike one process: {obstacle}"
 
 
 def _packing(spec: Spec) -> Iterator[str]:

@@ -25,6 +25,8 @@ def require(spec: Spec, capability: Capability, obstacle: str | None = None) -> 
         obstacle = f"{spec.rewriter} with {spec.threads} threads in one process"
     elif capability is Capability.JOIN and (backend.library or backend.on_gpu):
         obstacle = f"the backend {spec.backend_name}"
+    elif capability is Capability.JOIN and spec.batch_norms and spec.accumulate_steps > 1:
+        obstacle = "sync_batch_norm together with accumulate_steps"
     if obstacle:
         raise TranspileError(_REFUSALS[capability].format(obstacle))
 
@@ -34,6 +36,12 @@ def require_backend(spec: Spec) -> None:
         require(spec, Capability.PADDLE_OPS)
     if spec.backend.on_gpu:
         require(spec, Capability.GPU)
+    if spec.batch_norms and (spec.backend.library or spec.backend.on_gpu):
+        raise TranspileError(
+            f"sync_batch_norm needs our own ops on the CPU, not the backend {spec.backend_name}. "
+            'Train there with backend="auto", or leave it off: each replica then normalises by its '
+            "own share of the batch."
+        )
     if spec.backend.on_gpu and spec.sparse:
         raise TranspileError(
             f"the gradient of `{spec.sparse[0]}` is sparse. On a GPU, Paddle adds up its rows in "

@@ -12,9 +12,11 @@ from ...ops.settings import TRANSPORT
 from ..analysis.roles import Role
 from ..codecs.codec import Codec
 from ..codecs.packing import Packing, Shape
+from ..ir import batch_norm
 from ..ir.writer import RING
 from .buckets import BucketPlan
 from .state import StateTable
+from .weighting import Weighting
 
 _Kind = TypeVar("_Kind", bound="Spec")
 
@@ -58,6 +60,8 @@ class Spec:
     codec: Codec | None = None
     packing: Packing | None = None
     settings: tuple[str, ...] = ()  # of the ops that each replica runs alone before it updates
+    weighting: Weighting | None = None  # where replicas share gradients
+    batch_norms: tuple[batch_norm.Settings, ...] = ()  # those that look at all replicas
 
     # An algorithm that has these declares them as fields.
     threads = 1
@@ -81,7 +85,7 @@ class Spec:
 
     @property
     def moves_ops(self) -> bool:
-        """Whether the program's own ops leave their places."""
+        """Whether the program's own ops change, or leave their places."""
         return self.accumulate_steps > 1
 
     def shape_in_codec(self, name: str) -> Shape:
@@ -146,6 +150,8 @@ class Spec:
             *(f"{option}={value}" for option, value in options.items()),
             *others,
             *self.settings,
+            *([f"weight from {self.weighting.source}"] if self.weighting else []),
+            *(f"sync_batch_norm {number} {each}" for number, each in enumerate(self.batch_norms)),
             *(f"{name} by rows" for name in self.sparse),
             *(
                 f"{name} in bucket {number}"

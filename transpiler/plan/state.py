@@ -115,4 +115,5 @@ class StateTable:
     @property
     def watched(self) -> tuple[str, ...]:
         """What the drift check compares. Drift in the optimizer's state soon shows in these."""
-        return self.trained_alike + self.with_role(Role.CONSTANT) + self.with_role(Role.SNAPSHOT)
+        others = map(self.with_role, (Role.CONSTANT, Role.SYNCHRONISED, Role.SNAPSHOT))
+        return sum(others, self.trained_alike)

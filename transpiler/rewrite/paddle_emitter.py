@@ -10,6 +10,10 @@ from ..plan.buckets import Bucket
 from ..plan.spec import Spec
 from .emitter import FOLLOW, Emitter, handle_name
 
+# Beside the buckets' sums: the first count of this update that is not 0, the sum of all in units of
+# that, and what the sums are to be divided by.
+WEIGHT_SUMS = ("UNIT", "TOTAL", "DIVISOR")
+
 
 class Pack(NamedTuple):
     """Tensors of one dtype that travel as one vector."""
@@ -40,8 +44,8 @@ def gradient_packs(buckets: Iterable[Bucket]) -> list[Pack]:
     return _packs((each.var, each.type) for bucket in buckets for each in bucket.gradients)
 
 
-def sum_name(key: str, bucket: int) -> str:
-    """Of the variable in which Paddle's ops accumulate a bucket's gradients."""
+def sum_name(key: str, bucket: int | str) -> str:
+    """Of the variable in which Paddle's ops accumulate a bucket's gradients, or their weights."""
     return f"{key}@SUM_{bucket}"
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from ..analysis.roles import Role
 from ..errors import TranspileError
+from ..ir.batch_norm import uses_stored_statistics
 from ..ir.graph import Graph, Kind, Op, Var
 from ..ir.own_ops import Effect
 from ..ir.paddle_ops import ASSIGNMENTS, UPDATE_LOSS_SCALE
@@ -32,7 +33,7 @@ def verify(graph: Graph, state: StateTable, way_out: str = _WAY_OUT) -> None:
 
 class _Verifier:
     def __init__(self, graph: Graph, state: StateTable, way_out: str) -> None:
-        self._way_out = way_out
+        self._graph, self._way_out = graph, way_out
         self._declared_local = {*state.placed(Placement.LOCAL), *state.averaged}
         self._added = {each.name for each in state.entries if each.role is Role.ADDED}
         self._averaged = list(filter(None, map(graph.variables.get, state.averaged)))
@@ -82,6 +83,10 @@ class _Verifier:
                     + self._way_out
                 )
 
+    def _learns_statistics(self, op: Op) -> bool:
+        is_top_level = self._graph.ops[op.index] is op
+        return not (is_top_level and uses_stored_statistics(self._graph, op))
+
     def _is_schedule(self, var: Var) -> bool:
         return var in self._schedule or (var.kind is Kind.OURS and var.name.endswith(STEPS_KEY))
 
@@ -98,6 +103,8 @@ class _Verifier:
     def _follow(self, op: Op, branch_origin: str | None, surely_runs: bool) -> None:
         """`branch_origin` is set where ranks may differ in whether the op runs at all."""
         outputs = op.outputs
+        if op.statistics and not self._learns_statistics(op):
+            outputs = [var for var in outputs if var not in op.statistics]
         if op.condition is not None:
             is_ours = op.condition in self._schedule
             written_inside = {var for inner in op.body for var in inner.outputs}

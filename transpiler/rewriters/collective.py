@@ -15,8 +15,9 @@ from ...ops.cost_model import CostModel
 from ...ops.key import hide as hide_key
 from ...ops.paddle_devices import library_for_device, resolve_backend
 from ..analysis.gradients import row_to_add, unsafe_lookups
-from ..analysis.roles import Role, TrainingGraph, analyse
+from ..analysis.roles import Role, TrainingGraph, analyse, with_synchronised_batch_norms
 from ..analysis.update_settings import update_settings
+from ..analysis.weight import find_weight
 from ..codecs.codec import Compression, codec_of
 from ..codecs.packing import plan_packing, workers_of
 from ..errors import TranspileError, checking_arguments
@@ -26,6 +27,7 @@ from ..ir.graph import Graph, TensorType
 from ..plan.refusals import require_backend
 from ..plan.spec import Backend, Capability, Spec
 from ..plan.state import Entry, StateTable
+from ..plan.weighting import weighting_of
 from ..rewrite.editor import Editor
 from ..rewrite.emitter import PAD_ROWS, Emitter
 from ..rewrite.paddle_emitter import PaddleEmitter, emitter_for
@@ -58,6 +60,7 @@ class Collective:
 
     mode: str | None = None
     compression: Compression = None
+    sync_batch_norm = False
     _serves = Capability(0)
     _hooks = Hooks()
 
@@ -88,12 +91,15 @@ class Collective:
         wait_port: bool = True,
         *,
         params_grads: Any = None,
+        weight: Any = None,
     ) -> Plan:
         """Rewrite both programs in place, after `minimize()` and before the startup program runs.
 
         The programs default to Paddle's default ones, and the rank and endpoints to the
         launcher's. `wait_port` has no effect: the startup program always waits for its peers.
         `params_grads`, as `minimize()` returns it, names the gradients where they cannot be found.
+        `weight` is what a run counts for in the mean of gradients, as a scalar of the program or a
+        number. None takes PADDLE_COLLECTIVE_WEIGHT, or else the count that divides the loss.
         After a `TranspileError` both programs are as they were. No socket is opened here, unless
         Paddle's own ops serve a device: then this waits for all ranks.
         """
@@ -115,7 +121,7 @@ class Collective:
 
         graph = ir.read(main)
         _refuse_second_time(main, graph)
-        training = self._analyse(graph, params_grads)
+        training = self._weigh(self._analyse(graph, params_grads), weight)
         spec = self._specify(training, backend, cost)
         initialised = ir.initialised_by(startup)
         if startup_program is None and initialised.isdisjoint(spec.state.with_role(Role.TRAINED)):
@@ -170,7 +176,19 @@ class Collective:
         return Cluster.describe(rank, endpoints, current)
 
     def _analyse(self, graph: Graph, params_grads: Any) -> TrainingGraph:
-        return analyse(graph, params_grads)
+        training = analyse(graph, params_grads)
+        return with_synchronised_batch_norms(training) if self.sync_batch_norm else training
+
+    def _weigh(self, training: TrainingGraph, given: Any) -> TrainingGraph:
+        if training.gradients:
+            weight = find_weight(training.graph, given, self.sync_batch_norm)
+            return dataclasses.replace(training, weight=weight)
+        if given is not None:
+            raise TranspileError(
+                f"{type(self).__name__} averages no gradients, so there is nothing to weigh. Leave "
+                "out weight=, or use GradAllReduce."
+            )
+        return training
 
     def _needs_own_ops(self) -> bool:
         return Capability.PADDLE_OPS not in self._serves or self.compression is not None
@@ -211,8 +229,13 @@ class Collective:
             state=StateTable(tuple(entries)),
             sparse=tuple(each.parameter.name for each in training.gradients if each.var.sparse),
             codec=(codec := codec_of(self.compression)),
+            weighting=weighting_of(training),
+            batch_norms=tuple(each.settings for each in training.batch_norms),
         )
-        require_backend(spec := self._plan(training, draft))
+        spec = self._plan(training, draft)
+        if spec.replicas == 1:
+            spec = dataclasses.replace(spec, batch_norms=())
+        require_backend(spec)
         if averaged := spec.state.averaged:  # no drift would show that these differ
             spec = dataclasses.replace(spec, settings=update_settings(training, ()))
         if codec is None:
@@ -239,7 +262,7 @@ class Collective:
 
     @staticmethod
     def _planner(rewriter: "Collective", graph: Graph) -> Callable[[Backend, CostModel], Spec]:
-        training = rewriter._analyse(graph, None)
+        training = rewriter._weigh(rewriter._analyse(graph, None), None)
         return lambda backend, cost: rewriter._specify(training, backend, cost)
 
 

@@ -1,5 +1,6 @@
 """The rewriters whose replicas are threads."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from ...ops.cost_model import CostModel
 from ...ops.settings import choose_threads
 from ..analysis.gating import repeated_ops
 from ..analysis.roles import TrainingGraph
+from ..analysis.weight import Weight
 from ..codecs.codec import Compression
 from ..errors import TranspileError, checking_arguments
 from ..ir.own_ops import Effect, OwnOp
@@ -21,6 +23,7 @@ from ..rewrite.editor import E, Editor
 from ..rewrite.emitter import Emitter
 from ..rewrite.paddle_emitter import PaddleEmitter, gradient_packs
 from .collective import MAX_COUNT
+from .grad_all_reduce.paddle_weights import Shares
 from .grad_all_reduce.rewriter import AllReduceSpec, GradAllReduce
 from .grad_all_reduce.step import step
 
@@ -112,6 +115,16 @@ class SingleProcessMultiThread(_Threaded):
         self.loss_scale = _switch("PADDLE_LOSS_SCALE")
         self.gpu_nums = self.threads
 
+    def _weigh(self, training: TrainingGraph, given: Any) -> TrainingGraph:
+        if self.loss_scale:
+            return super()._weigh(training, given)
+        if given is not None:
+            raise TranspileError(
+                "with PADDLE_LOSS_SCALE=0 gradients are added up, so there is no mean to weigh. "
+                "Leave out weight=, or unset that variable."
+            )
+        return dataclasses.replace(training, weight=Weight("none", "none: gradients are added up"))
+
     def _plan(self, training: TrainingGraph, draft: Spec) -> Spec:
         spec = draft.extended(
             SingleProcessSpec,
@@ -192,10 +205,11 @@ class MultiThread(_Threaded):
     def _rewrite_with_paddle_ops(self, editor: Editor[PaddleEmitter], spec: Any) -> None:
         if not isinstance(spec, TurnsSpec):
             return super()._rewrite_with_paddle_ops(editor, spec)
+        shares_of_mean = Shares(editor, spec)
         emit, ranks = editor.at(editor.training.gradients[-1].ready), spec.replicas
         writer, gathered = emit.writer, []
         for pack in gradient_packs(editor.buckets):
-            share = emit.with_number("divide", emit.fuse(pack), ranks, pack.dtype)
+            share = shares_of_mean.of_update(emit.fuse(pack), pack)
             shares = writer.split(writer.all_gather(share, ranks), [pack.elements] * ranks)
             mean = functools.reduce(functools.partial(writer.binary, "add"), shares)
             gathered.append((pack, [*shares, mean]))

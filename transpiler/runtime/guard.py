@@ -20,6 +20,7 @@ from ..ir.executor import DEFAULT_SCOPE, as_run, is_cpu, notes_on, renew_key, wa
 from ..ir.graph import Graph, Kind
 from ..ir.own_ops import COMM_INIT, load_ops
 from ..rewrite.emitter import handle_name
+from ..rewrite.static_gradients import order_static_gradients
 from . import changes
 from .between_steps import share_gained
 from .library_runs import before_library_run
@@ -98,6 +99,8 @@ class _Guard:
                 gc.collect()  # those that were dropped give back their threads and sockets
         elif not notes.get("between steps"):
             plan = self._look(program, scope, run.place, is_editable=program is run.program)
+            if not plan:
+                order_static_gradients(program, is_editable=program is run.program)
             if plan:
                 watch_writes(plan, scope)
             if plan and run.fetch_list:

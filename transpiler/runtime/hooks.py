@@ -66,5 +66,8 @@ class Hooks:
     def check_other(self, plan: Plan, graph: Graph, scope: Any) -> None:
         """A program without the plan's ops, in one of its scopes."""
 
+    def after_library_run(self, plan: Plan, scope: Any) -> None:
+        """Of the main program, where Paddle's ops carry out the plan."""
+
     def shards(self, job: "Job") -> Shards:
         return Shards()

@@ -12,7 +12,7 @@ from ..ir import Program
 from ..ir.writer import STEPS_KEY
 from ..plan.state import Entry, Placement
 from ..rewrite.emitter import handle_name
-from ..rewrite.paddle_emitter import sum_name
+from ..rewrite.paddle_emitter import WEIGHT_SUMS, sum_name
 from .hooks import Shards
 from .plan import Plan
 from .programs import executor_for
@@ -89,7 +89,8 @@ class Job:
 
     @property
     def library_sums(self) -> list[str]:
-        names = (sum_name(str(self.plan.key), number) for number in range(len(self.spec.buckets)))
+        kept = *range(len(self.spec.buckets)), *WEIGHT_SUMS
+        names = (sum_name(str(self.plan.key), each) for each in kept)
         return [name for name in names if has_value(self.scopes[0], name)]
 
     @property

@@ -34,5 +34,6 @@ def _running(plan: Plan, scope: Any) -> Iterator[None]:
     yield
     life.is_in_run = False
     life.runs += 1
+    plan.hooks.after_library_run(plan, scope)
     if plan.spec.state.averaged:
         plan.hooks.accept_changes(Job(plan, scope))

@@ -124,7 +124,7 @@ class LocalSgd : public Algorithm {
     restart_set_parameters(state);
     const int runs = join_.serve(
         !averages(), [&](const Call& call) { average(call, state, {}); },
-        [](const Call&, const Tensor&) {});
+        [](const Call&, const Tensor&) { return 0.0; });
     // Steps since the last average count on whichever ranks took them.
     if (join_.runs_in_round() > 0) average_last_steps(state.parameters, runs > 0);
     Tensors variables = operands.all();

@@ -6,7 +6,7 @@ namespace {
 
 class UpdateInTurns : public GradAllReduce {
  public:
-  UpdateInTurns(Replica& replica, const Spec& spec) : GradAllReduce(replica, spec) {
+  UpdateInTurns(Replica& replica, const Spec& spec) : GradAllReduce(replica, spec, true) {
     serve("gather_turns", &UpdateInTurns::gather_turns);
     serve("take_turn", &UpdateInTurns::take_turn);
   }
@@ -27,6 +27,9 @@ class UpdateInTurns : public GradAllReduce {
       require_fit(own);
       for (size_t i = 0; i < own.size(); ++i) {
         std::copy_n(own[i].data, own[i].bytes, by_replica_[host_.replica()][i].data);
+      }
+      for (const Tensor& each : by_replica_[host_.replica()]) {
+        scale(each.dtype, each.data, each.count(), share());
       }
       share_parts(host_, call_for(Call::Kind::kAllGather), parts, memory);
       return false;

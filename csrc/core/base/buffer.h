@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 namespace pdc {
@@ -24,6 +25,9 @@ class Buffer {
     starts_.push_back(static_cast<char*>(data));
     offsets_.push_back(offsets_.back() + bytes);
   }
+
+  // What the data counts for in a mean. Either all who take part have one, or none has.
+  std::optional<double> weight;
 
   size_t bytes() const { return offsets_.back(); }
 
@@ -60,6 +64,7 @@ class Buffer {
 
   Buffer slice(Range range) const {
     Buffer part;
+    part.weight = weight;
     for_each(range, [&](char* data, size_t, size_t bytes) { part.append(data, bytes); });
     return part;
   }

@@ -34,6 +34,8 @@ const char* Call::name() const {
                                            "load_checkpoint()",
                                            "join()",
                                            "transpile()",
+                                           "the exchange of weights",
+                                           "sync_batch_norm",
                                            "all_reduce",
                                            "broadcast",
                                            "all_gather",
@@ -55,7 +57,7 @@ std::string Call::label() const {
   std::string label = name();
   if (kind == Kind::kBroadcast || kind == Kind::kScatter) label += text(" from rank ", root);
   if (kind == Kind::kReduce || kind == Kind::kGather) label += text(" to rank ", root);
-  if (bucket >= 0) label += text(" of bucket ", bucket);
+  if (bucket >= 0) label += text(kind == Kind::kBatchNorm ? " of layer " : " of bucket ", bucket);
   if (step > 0) label += text(", step ", step);
   return label;
 }

@@ -19,6 +19,8 @@ struct Call {
     kLoadCheckpoint,
     kJoin,
     kTranspile,
+    kWeights,
+    kBatchNorm,
     // Of anyone.
     kAllReduce,
     kBroadcast,

@@ -14,14 +14,17 @@ void share_parts(HostGroup& host, Call call, const std::vector<Buffer>& parts,
 // the gradients of what was found. Only these travel, however large the embedding is.
 class SparseRows {
  public:
-  void add(const std::vector<Tensor>& tensors);
+  // Floats are multiplied by the factor.
+  void add(const Tensors& tensors, double factor);
   // Forgets the rows, but not the tensors: a rank that has run out of data still gathers those.
   void discard() {
     for (Added& each : added_) each.bytes.clear();
   }
   // For each tensor, all that any replica has added, in replica order. Starts anew.
-  // Floats are multiplied by `scale`.
-  std::vector<Tensor> gather(HostGroup& host, Call call, double scale);
+  // Each multiplies its floats by `scale`, and by its `weight` over the mean of all weights.
+  Tensors gather(HostGroup& host, Call call, double scale, double weight);
+  // In the last gather().
+  bool had_unequal_weights() const { return !weighing_.factors.empty(); }
 
  private:
   struct Added {
@@ -29,6 +32,7 @@ class SparseRows {
     std::vector<char> bytes;
   };
   std::vector<Added> added_;
+  Weighing weighing_{1};
 };
 
 }  // namespace pdc

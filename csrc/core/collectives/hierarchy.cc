@@ -127,15 +127,29 @@ Merge Hierarchy::across(const Call& call) const {
   return {call.dtype, scale, call.source() < 0 ? -1 : host_of_[call.source()], call.op};
 }
 
-void Hierarchy::merge_inside(const Call& call, const Buffer& buffer) {
+std::optional<double> Hierarchy::merge_inside(const Call& call, const Buffer& buffer, Merge merge) {
+  Weighing weighing{buffer.weight.value_or(1)};
   if (shm_) {
+    if (buffer.weight) merge.weighing = &weighing;
     // Also where it has nothing to give to a broadcast: this is where its ranks compare calls.
-    shm_->run(call, buffer, inside(call));
+    shm_->run(call, buffer, merge);
   } else if (call.source() < 0 && largest_host_ > 1) {
     Reduction scratch{};
-    Merger(inside(call), buffer, 0, Merger::Results::kToBuffer, scratch)({0, buffer.bytes()},
-                                                                         {nullptr});
+    Merger(merge, buffer, 0, Merger::Results::kToBuffer, scratch)({0, buffer.bytes()}, {nullptr});
   }
+  if (weighing.factors.empty()) return buffer.weight;
+  has_unequal_weights_ = true;
+  return weighing.weight;
+}
+
+void Hierarchy::merge_across(const Call& call, const Buffer& buffer, Merge merge,
+                             std::optional<double> weight) {
+  if (!weight) return net_->run(call, buffer, merge);
+  Weighing weighing{*weight};
+  for (const std::vector<int>& ranks : hosts_) weighing.sizes.push_back(ranks.size());
+  merge.weighing = &weighing;
+  net_->run(call, buffer, merge);
+  if (!weighing.factors.empty()) has_unequal_weights_ = true;
 }
 
 void Hierarchy::share_from_first(const Call& call, const Buffer& buffer) {
@@ -143,8 +157,8 @@ void Hierarchy::share_from_first(const Call& call, const Buffer& buffer) {
 }
 
 void Hierarchy::run_slice(const Call& call, const Buffer& buffer) {
-  merge_inside(call, buffer);
-  if (net_) net_->run(call, buffer, across(call));
+  const std::optional<double> weight = merge_inside(call, buffer, inside(call));
+  if (net_) merge_across(call, buffer, across(call), weight);
   if (spans_hosts()) share_from_first(call, buffer);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -32,6 +33,8 @@ class Hierarchy {
   int size() const { return host_of_.size(); }
   int rank() const { return channel_->job().rank; }
   void abort();
+  // Whether this rank has seen a mean of unequal weights since it was last asked.
+  bool take_unequal_weights() const { return has_unequal_weights_.exchange(false); }
 
   // Replaces the data by its reduction over ranks, or by that of the call's source.
   void run(const Call& call, const Buffer& buffer);
@@ -59,7 +62,11 @@ class Hierarchy {
   std::vector<ShardSlice> slices_of(const std::vector<Buffer>& shards) const;
   Merge inside(const Call& call) const;
   Merge across(const Call& call) const;
-  void merge_inside(const Call& call, const Buffer& buffer);
+  // Returns the host's weight, if the buffer has one.
+  std::optional<double> merge_inside(const Call& call, const Buffer& buffer, Merge merge);
+  // On the first rank of each host.
+  void merge_across(const Call& call, const Buffer& buffer, Merge merge,
+                    std::optional<double> weight);
   void share_from_first(const Call& call, const Buffer& buffer);
   void run_slice(const Call& call, const Buffer& buffer);
   Routes inside(const Routes& routes) const;
@@ -74,6 +81,7 @@ class Hierarchy {
   size_t largest_host_ = 0;
   std::optional<ShmGroup> shm_;  // if this host has several ranks
   std::optional<NetGroup> net_;  // on the first rank of each host, if there are several
+  mutable std::atomic<bool> has_unequal_weights_{false};
   std::mutex direct_mutex_;
   std::optional<NetGroup> direct_;  // among all ranks, once an exchange has needed it
 };

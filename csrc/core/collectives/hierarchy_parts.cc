@@ -90,7 +90,7 @@ void Hierarchy::reduce_scatter(const Call& call, Span all, Span own) {
         end = std::copy_n(all.part(rank, size()).within(range).data, range.bytes, end);
       }
     }
-    merge_inside(call, Buffer(sorted.get(), range.bytes * size()));
+    merge_inside(call, Buffer(sorted.get(), range.bytes * size()), inside(call));
     const Span ours = between.to[host_];
     if (net_) {
       Reduction reduction{};

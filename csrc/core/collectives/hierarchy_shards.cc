@@ -28,6 +28,7 @@ std::vector<Hierarchy::ShardSlice> Hierarchy::slices_of(const std::vector<Buffer
   std::vector<ShardSlice> slices;
   for (size_t offset = 0; offset < longest; offset += width) {
     ShardSlice& slice = slices.emplace_back();
+    slice.all.weight = shards[rank()].weight;
     for (const std::vector<int>& ranks : hosts_) {
       Buffer& side = &ranks == &own_host() ? slice.own_host : slice.other_hosts;
       for (const int rank : ranks) {
@@ -49,11 +50,11 @@ void Hierarchy::reduce_shards(const Call& call, const std::vector<Buffer>& shard
   constexpr auto kHalf = Merge::Half::kReduce;
   for (const ShardSlice& slice : slices_of(shards)) {
     if (spans_hosts()) {
-      merge_inside(call, slice.all);
-      if (net_) net_->run(call, slice.all, half_of(across(call), kHalf, slice.by_host));
+      const std::optional<double> weight = merge_inside(call, slice.all, inside(call));
+      if (net_) merge_across(call, slice.all, half_of(across(call), kHalf, slice.by_host), weight);
       share_from_first(call, slice.own_host);
     } else if (shm_) {
-      shm_->run(call, slice.all, half_of(inside(call), kHalf, slice.by_rank));
+      merge_inside(call, slice.all, half_of(inside(call), kHalf, slice.by_rank));
     }
   }
 }

@@ -51,6 +51,7 @@ void NetGroup::announced(const Call& call, Body body) {
 
 void NetGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
   const bool in_pair = size_ == 2 && merge.root < 0 && !merge.cuts;
+  if (merge.weighing) calls_[me_].weight = merge.weighing->weight;
   announced(call, [&] { in_pair ? merge_in_pair(buffer, merge) : merge_in_pieces(buffer, merge); });
 }
 
@@ -110,24 +111,26 @@ void NetGroup::complete(Transfers& posted) {
 // calls before sending would idle the link, so instead the data's tags depend on the call:
 // the data of unequal calls never meets, and compare_calls() has time to say so.
 void NetGroup::announce(const Call& call) {
-  calls_[me_] = channel_.announce(call);
+  calls_[me_].announcement = channel_.announce(call);
   call_hash_ = call.hash();
   ++collectives_;
   for (int member = 0; member < size_; ++member) {
     if (member == me_) continue;
     announcements_.push_back(
-        transport_->receive(member, collectives_, &calls_[member], sizeof(Announcement)));
-    announcements_.push_back(
-        transport_->send(member, collectives_, &calls_[me_], sizeof(Announcement)));
+        transport_->receive(member, collectives_, &calls_[member], sizeof(Opening)));
+    announcements_.push_back(transport_->send(member, collectives_, &calls_[me_], sizeof(Opening)));
   }
 }
 
 // Must come before the first wait for data.
-void NetGroup::compare_calls() {
+void NetGroup::compare_calls(Weighing* weighing) {
   await(announcements_);
+  std::vector<double> weights;
   for (int member = 0; member < size_; ++member) {
-    channel_.hear(calls_[me_].call, ranks_[member], calls_[member]);
+    channel_.hear(calls_[me_].announcement.call, ranks_[member], calls_[member].announcement);
+    if (weighing) weights.push_back(calls_[member].weight);
   }
+  if (weighing) weighing->settle(std::move(weights));
 }
 
 uint64_t NetGroup::tag(size_t round, bool is_result) const {
@@ -154,7 +157,7 @@ void NetGroup::merge_in_pair(const Buffer& buffer, const Merge& merge) {
         transport_->send(peer, tag(round, false), data, piece.bytes));
   };
   const auto collect = [&](size_t round) {
-    if (round == 0) compare_calls();
+    if (round == 0) compare_calls(merge.weighing);
     await(transfers[round % kRing]);
     char* theirs = box(round, peer, Use::kContribution);
     merger(pieces.at(round, 0), {theirs, theirs});
@@ -198,7 +201,7 @@ void NetGroup::merge_in_pieces(const Buffer& buffer, const Merge& merge) {
     }
   };
   const auto merge_own = [&](size_t round) {
-    if (round == 0) compare_calls();
+    if (round == 0) compare_calls(merge.weighing);
     const Range own = pieces.at(round, me_);
     if (own.bytes == 0) return;
     await(before_merge[round % kRing]);

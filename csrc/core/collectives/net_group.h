@@ -30,6 +30,10 @@ class NetGroup {
 
  private:
   enum class Use { kContribution, kStaging };
+  struct Opening {
+    Announcement announcement;
+    double weight;
+  };
 
   template <typename Body>
   void guarded(Body body);
@@ -38,7 +42,7 @@ class NetGroup {
   void post_receives(const Routes& routes, Range range, size_t round, Transfers& posted);
   void post_sends(const Routes& routes, Range range, size_t round, Transfers& posted);
   void announce(const Call& call);
-  void compare_calls();
+  void compare_calls(Weighing* weighing = nullptr);
   uint64_t tag(size_t round, bool is_result) const;
   void merge_in_pieces(const Buffer& buffer, const Merge& merge);
   void merge_in_pair(const Buffer& buffer, const Merge& merge);
@@ -52,7 +56,7 @@ class NetGroup {
   const size_t box_bytes_;
   const std::unique_ptr<char[]> boxes_;
   const std::unique_ptr<Transport> transport_;
-  std::vector<Announcement> calls_;  // what each member is doing
+  std::vector<Opening> calls_;  // what each member is doing
   uint64_t collectives_ = 0;
   uint64_t call_hash_ = 0;
   Transfers announcements_;

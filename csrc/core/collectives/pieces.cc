@@ -40,6 +40,7 @@ void Merge::prepare(Reduction& reduction) const {
   reduction.dtype = dtype;
   reduction.scale = scale;
   reduction.op = op;
+  weighing ? void(reduction.factors = weighing->factors) : reduction.factors.clear();
   reduction.inputs.clear();
   reduction.outputs.clear();
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/buffer.h"
+#include "core/collectives/weighing.h"
 #include "core/kernels/reduce.h"
 
 namespace pdc {
@@ -57,6 +58,7 @@ struct Merge {
   Op op = Op::kSum;
   Half half = Half::kBoth;
   const std::vector<size_t>* cuts = nullptr;  // as for Pieces
+  Weighing* weighing = nullptr;  // of a weighted mean. The group settles it before it merges
 
   // Whether a member sends its data to the owners of pieces, and whether it gets their results.
   bool needs(int member) const { return half != Half::kGather && (root < 0 || root == member); }

@@ -24,6 +24,10 @@ ShmGroup::Greeting& ShmGroup::greeting(int member) const {
                                       index * greeting_bytes());
 }
 
+double& ShmGroup::weight(int member) const {
+  return *reinterpret_cast<double*>(greeting(member).data() + small_bytes_);
+}
+
 char* ShmGroup::box(int holder, int peer, size_t round) const {
   if (traded_[round % kRing]) std::swap(holder, peer);
   const size_t index = (holder * size_ + peer) * kRing + round % kRing;
@@ -49,6 +53,13 @@ void ShmGroup::await_greetings(const Call& call) {
   channel_.progressed();
 }
 
+void ShmGroup::settle(const Merge& merge) const {
+  if (!merge.weighing) return;
+  std::vector<double> weights(size_);
+  for (int member = 0; member < size_; ++member) weights[member] = weight(member);
+  merge.weighing->settle(std::move(weights));
+}
+
 void ShmGroup::publish(ShmCounter Desk::* counter, size_t round) {
   waiter_.publish(desk(me_).*counter, rounds_before_ + round + 1);
 }
@@ -62,11 +73,13 @@ void ShmGroup::await_all(ShmCounter Desk::* counter, size_t round) {
 
 void ShmGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
   ++collectives_;
+  if (merge.weighing) weight(me_) = merge.weighing->weight;
   if (buffer.bytes() > small_bytes_ || merge.cuts) return run_in_rounds(call, buffer, merge);
   const Range all{0, buffer.bytes()};
   if (merge.needs(me_)) buffer.read(all, greeting(me_).data());
   greet(call);
   await_greetings(call);
+  settle(merge);
   // Every rank merges all of it, in the same order.
   for (int member = 0; member < size_; ++member) sources_[member] = greeting(member).data();
   Merger(merge, buffer, me_, Merger::Results::kToBuffer, reduction_)(all, sources_);
@@ -88,7 +101,10 @@ void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge
     publish(&Desk::posted, round);
   };
   const auto merge_own = [&](size_t round) {
-    if (round == 0) await_greetings(call);
+    if (round == 0) {
+      await_greetings(call);
+      settle(merge);
+    }
     await_all(&Desk::posted, round);
     for (int sender = 0; sender < size_; ++sender) sources_[sender] = box(sender, me_, round);
     merger(pieces.at(round, me_), sources_);

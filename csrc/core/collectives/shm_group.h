@@ -46,14 +46,19 @@ class ShmGroup {
   };
 
   size_t greetings_offset() const { return (size_ + 1) * sizeof(Desk); }
-  size_t greeting_bytes() const { return (sizeof(Greeting) + small_bytes_ + 127) / 128 * 128; }
+  size_t greeting_bytes() const {
+    return divide_up(sizeof(Greeting) + small_bytes_ + sizeof(double), 128) * 128;
+  }
   size_t boxes_offset() const { return greetings_offset() + 2 * size_ * greeting_bytes(); }
   Desk& desk(int member) const { return reinterpret_cast<Desk*>(segment_.data())[member]; }
   Greeting& greeting(int member) const;
+  // It lies after the greeting's data.
+  double& weight(int member) const;
   char* box(int holder, int peer, size_t round) const;
 
   void greet(const Call& call);
   void await_greetings(const Call& call);
+  void settle(const Merge& merge) const;
   void publish(ShmCounter Desk::* counter, size_t round);
   void await_all(ShmCounter Desk::* counter, size_t round);
   void run_in_rounds(const Call& call, const Buffer& buffer, const Merge& merge);

@@ -53,6 +53,7 @@ Team::Ticket Team::start(int thread, Call call, Buffer buffer, std::shared_ptr<v
   collective.offers[thread] = {std::move(buffer), std::move(owner)};
   if (static_cast<int>(collective.offers.size()) < threads()) return ticket;
 
+  if (collective.offers[0].buffer.weight) weigh(collective);
   // The next collective needs this thread too, so crossings start in order.
   if (!is_local(collective)) {
     lock.unlock();
@@ -82,6 +83,14 @@ void Team::require_match(int thread, const Call& call, const Buffer& buffer,
     channel().fail(text("threads ", other, " and ", thread, " have tensors of different sizes in ",
                         call.label(), ". Give every scope the shapes that the program declares."));
   }
+}
+
+void Team::weigh(Collective& collective) {
+  std::vector<double> weights;
+  for (const auto& [thread, offer] : collective.offers) weights.push_back(*offer.buffer.weight);
+  collective.weighing.settle(std::move(weights));
+  collective.offers[0].buffer.weight = collective.weighing.weight;
+  if (!collective.weighing.factors.empty()) has_unequal_weights_ = true;
 }
 
 Team::Ticket Team::cross(const Collective& collective, Waiting waiting) {
@@ -185,6 +194,7 @@ void Team::await_offers(std::unique_lock<std::mutex>& lock, Ticket ticket) {
 
 void Team::add_up(const Collective& collective, Range range, Results results) const {
   Reduction reduction{collective.call.dtype, collective.call.share_of(threads()), {}, {}};
+  reduction.factors = collective.weighing.factors;
   collective.offers.at(0).buffer.for_each(range, [&](char*, size_t at, size_t bytes) {
     reduction.inputs.clear();
     reduction.outputs.clear();

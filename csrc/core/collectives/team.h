@@ -31,6 +31,12 @@ class Team {
   int threads() const { return static_cast<int>(started_.size()); }
   const std::vector<int>& host_of() const { return options_.host_of; }
 
+  // As Hierarchy's.
+  bool take_unequal_weights() {
+    const bool has_any = communicator_.hierarchy().take_unequal_weights();
+    return has_unequal_weights_.exchange(false) || has_any;
+  }
+
   // Every rank calls this before the first collective with a Reducer.
   void expect_codecs();
 
@@ -58,6 +64,7 @@ class Team {
     Ticket crossing = 0;
     size_t claimed = 0, finished = 0;  // bytes of the result that threads have begun and written
     int left = 0;
+    Weighing weighing{1};  // if the buffers have weights
   };
 
   // Whether it needs nothing but the threads' own memory.
@@ -67,6 +74,7 @@ class Team {
   // The thread whose buffer crosses to other ranks, and holds a result before the others do.
   int source(const Call& call) const;
   void require_match(int thread, const Call& call, const Buffer& buffer, const Collective& others);
+  void weigh(Collective& collective);
   Ticket cross(const Collective& collective, Waiting waiting);
   Communicator::Work after_host_mean(const Call& call, const Offer& offer, Stages stages);
   void await_offers(std::unique_lock<std::mutex>& lock, Ticket ticket);
@@ -78,6 +86,7 @@ class Team {
   // Among the ranks of this host, so that they sum and encode one bucket while another is sent.
   std::optional<Communicator> host_;
   Communicator communicator_;
+  std::atomic<bool> has_unequal_weights_{false};
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Ticket> started_;  // by thread

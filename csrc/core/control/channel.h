@@ -15,6 +15,9 @@
 
 namespace pdc {
 
+// For a caller that has nothing else to do.
+constexpr Seconds kStayAwake{0.01};
+
 // One communicator's share of the control channel. Every wait calls check() once a tick, which
 // is what turns a dead, absent or silent rank into an error that names it. After the first
 // failure, on any rank, the channel stays failed.
@@ -79,7 +82,11 @@ class Channel {
   void finish();
   // For the thread that runs the collective. Sleeping is cheap, but waking is slow.
   void set_caller_waits(bool waits) { caller_waits_ = waits; }
-  Seconds stay_awake() const { return caller_waits_ ? patience_.stay_awake : Seconds(0); }
+  Seconds stay_awake() const {
+    if (!caller_waits_) return Seconds(0);
+    // BatchNorm blocks in every layer, and the peers are never far behind.
+    return call_.kind == Call::Kind::kBatchNorm ? kStayAwake : patience_.stay_awake;
+  }
   // Some data has moved. The timeout measures silence, not the length of a transfer.
   void progressed() { progress_.fetch_add(1, std::memory_order_relaxed); }
   // From now on, Ctrl-C ends a wait that is getting nowhere.

@@ -8,16 +8,17 @@
 
 namespace pdc {
 
-// The sum of some tensors over several runs. Half floats are summed in float32.
+// The weighted sum of some tensors over several runs. Half floats are summed in float32.
 class Accumulator {
  public:
   virtual ~Accumulator() = default;
 
   // Lets it keep sums of so many bytes in a store that is not open yet.
   virtual void swap_to(std::shared_ptr<ChunkStore>, size_t /*bytes*/) {}
-  virtual void add(const Tensors& tensors) = 0;
-  // Replaces the tensors by the mean of them and the `runs - 1` that were added, and starts anew.
-  virtual void finish(const Tensors& tensors, int runs) = 0;
+  // With a `factor` of 0 the tensors are not read.
+  virtual void add(const Tensors& tensors, double factor) = 0;
+  // Adds them too, replaces them by the sum over the `total` of all factors, and starts anew.
+  virtual void finish(const Tensors& tensors, double factor, double total) = 0;
   // The sums' bytes. None stand for zeros.
   virtual std::string sums() = 0;
   virtual void set_sums(std::string_view sums) = 0;

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "core/device/accumulator.h"
+#include "core/kernels/reduce.h"
 
 namespace pdc {
 namespace {
@@ -15,14 +16,16 @@ class CpuAccumulator : public Accumulator {
     }
   }
 
-  void add(const Tensors& tensors) override {
-    for_each(tensors, Access::kUpdate, [](auto& sum, auto value) { sum += wide(value); });
+  void add(const Tensors& tensors, double factor) override {
+    for_each(tensors, Access::kUpdate,
+             [factor](auto& sum, auto value) { sum += weighed(wide(value), factor); });
   }
 
-  void finish(const Tensors& tensors, int runs) override {
-    for_each(tensors, Access::kRead, [runs](auto& sum, auto& value) {
+  void finish(const Tensors& tensors, double factor, double total) override {
+    for_each(tensors, Access::kRead, [factor, total](auto& sum, auto& value) {
       using T = std::decay_t<decltype(value)>;
-      value = static_cast<T>((std::exchange(sum, 0) + wide(value)) / runs);
+      const Wide<T> all = std::exchange(sum, 0) + weighed(wide(value), factor);
+      value = static_cast<T>(all / static_cast<Wide<T>>(total));
     });
     if (swap_) swap_->set_to_zeros(chunks_);
   }

@@ -10,24 +10,28 @@ class CpuGroup : public Group {
  public:
   explicit CpuGroup(HostGroup& host) : host_(host) {}
 
-  Ticket all_reduce(Call call, Tensors tensors, Waiting waiting) override {
+  bool takes_weights() const override { return true; }
+  Ticket all_reduce(Call call, Tensors tensors, Waiting waiting, Weight weight) override {
     call.dtype = tensors.front().dtype;
     Buffer buffer = buffer_over(tensors);
+    buffer.weight = weight;
     return host_.start(call, std::move(buffer), std::make_shared<Tensors>(std::move(tensors)),
                        waiting);
   }
-  Ticket reduce_scatter(const Call& call, Tensors tensors, size_t stride, Waiting how) override {
-    return start(&Hierarchy::reduce_shards, call, std::move(tensors), stride, how);
+  Ticket reduce_scatter(const Call& call, Tensors tensors, size_t stride, Waiting how,
+                        Weight weight) override {
+    return start(&Hierarchy::reduce_shards, call, std::move(tensors), stride, how, weight);
   }
   Ticket all_gather(const Call& call, Tensors tensors, size_t stride, Waiting how) override {
-    return start(&Hierarchy::gather_shards, call, std::move(tensors), stride, how);
+    return start(&Hierarchy::gather_shards, call, std::move(tensors), stride, how, {});
   }
   void wait(Ticket ticket) override { host_.wait(ticket); }
 
  private:
   Ticket start(void (Hierarchy::*collective)(const Call&, const std::vector<Buffer>&),
-               const Call& call, Tensors tensors, size_t stride, Waiting waiting) {
-    const Buffer all = buffer_over(tensors);
+               const Call& call, Tensors tensors, size_t stride, Waiting waiting, Weight weight) {
+    Buffer all = buffer_over(tensors);
+    all.weight = weight;
     std::vector<Buffer> parts;
     for (int replica = 0; replica < host_.replicas(); ++replica) {
       parts.push_back(all.slice(part_of(call.dtype, call.count, stride, replica)));
@@ -97,6 +101,9 @@ class CpuDevice : public Device {
 
   void copy(const Tensors& from, const Tensors& to) override {
     for (size_t i = 0; i < from.size(); ++i) std::copy_n(from[i].data, from[i].bytes, to[i].data);
+  }
+  void scale(const Tensors& tensors, double factor) override {
+    for (const Tensor& each : tensors) pdc::scale(each.dtype, each.data, each.count(), factor);
   }
   std::vector<uint64_t> checksums(const Tensors& tensors, Extent extent) override {
     const auto of = extent == Extent::kWhole ? checksum : sampled_checksum;

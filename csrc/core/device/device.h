@@ -39,6 +39,8 @@ class Device {
   virtual std::shared_ptr<ChunkStore> make_store(const std::string& folder) = 0;
 
   virtual void copy(const Tensors& from, const Tensors& to) = 0;
+  // A factor of 0 leaves zeros, whatever was there.
+  virtual void scale(const Tensors& tensors, double factor) = 0;
   virtual std::vector<uint64_t> checksums(const Tensors& tensors, Extent extent) = 0;
   // `sums` has a float64 for each tensor.
   virtual void add_up_squares(const Tensors& tensors, const Tensor& sums) = 0;

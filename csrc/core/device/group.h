@@ -11,15 +11,18 @@ class Group {
  public:
   using Ticket = Team::Ticket;  // never 0
   using Waiting = Team::Waiting;
+  using Weight =
+      std::optional<double>;  // of this replica's values in a mean, if it takes_weights()
 
   virtual ~Group() = default;
 
   // All replicas call this before a step's first collective.
   virtual void connect() {}
-  virtual Ticket all_reduce(Call call, Tensors tensors, Waiting waiting) = 0;
+  virtual bool takes_weights() const { return false; }
+  virtual Ticket all_reduce(Call call, Tensors tensors, Waiting waiting, Weight weight = {}) = 0;
   // These two concern only each replica's part_of() the call's values.
-  virtual Ticket reduce_scatter(const Call& call, Tensors tensors, size_t stride,
-                                Waiting waiting) = 0;
+  virtual Ticket reduce_scatter(const Call& call, Tensors tensors, size_t stride, Waiting waiting,
+                                Weight weight = {}) = 0;
   virtual Ticket all_gather(const Call& call, Tensors tensors, size_t stride, Waiting waiting) = 0;
   // Returns when the collective has ended well, or throws.
   virtual void wait(Ticket ticket) = 0;

@@ -14,12 +14,20 @@ void reduce_blocks(const Reduction& reduction, size_t begin, size_t end, Combine
   Total totals[kBlock];
   for (size_t at = begin; at < end; at += kBlock) {
     const size_t count = std::min(kBlock, end - at);
-    const T* first = reinterpret_cast<const T*>(reduction.inputs[0]) + at;
-    for (size_t i = 0; i < count; ++i) totals[i] = static_cast<Total>(first[i]);
-    for (size_t k = 1; k < reduction.inputs.size(); ++k) {
+    for (size_t k = 0; k < reduction.inputs.size(); ++k) {
       const T* input = reinterpret_cast<const T*>(reduction.inputs[k]) + at;
-      for (size_t i = 0; i < count; ++i) {
-        totals[i] = combine(totals[i], static_cast<Total>(input[i]));
+      if (!reduction.factors.empty()) {
+        if (k == 0) std::fill_n(totals, count, 0);
+        const auto factor = static_cast<Total>(reduction.factors[k]);
+        for (size_t i = 0; factor != 0 && i < count; ++i) {
+          totals[i] += static_cast<Total>(input[i]) * factor;
+        }
+      } else if (k == 0) {
+        for (size_t i = 0; i < count; ++i) totals[i] = static_cast<Total>(input[i]);
+      } else {
+        for (size_t i = 0; i < count; ++i) {
+          totals[i] = combine(totals[i], static_cast<Total>(input[i]));
+        }
       }
     }
     if constexpr (std::is_floating_point_v<Total>) {
@@ -76,6 +84,11 @@ void reduce_portable(const Reduction& reduction, size_t begin, size_t end) {
         reduce_as<T, Wide<T>, Wide<T>>(reduction, begin, end);
       });
   }
+}
+
+void scale(DType dtype, char* values, size_t count, double factor) {
+  if (factor == 0) std::fill_n(values, count * size_of(dtype), 0);
+  if (factor != 0 && factor != 1) reduce({dtype, factor, {values}, {values}}, count);
 }
 
 void reduce(const Reduction& reduction, size_t count) {

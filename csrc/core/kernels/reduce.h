@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/base/dtype.h"
+#include "core/base/shared.h"
 
 namespace pdc {
 
@@ -17,7 +18,18 @@ struct Reduction {
   std::vector<const char*> inputs;
   std::vector<char*> outputs;
   Op op = Op::kSum;
+  // None, or in a sum of floats one for each input. An input with a factor of 0 is not read.
+  std::vector<double> factors = {};
 };
+
+// With a factor of 0, even a NaN counts for nothing.
+template <typename T>
+PDC_SHARED T weighed(T value, double factor) {
+  return factor == 0 ? 0 : value * static_cast<T>(factor);
+}
+
+// Multiplies in place. A factor of 0 leaves zeros, whatever was there.
+void scale(DType dtype, char* values, size_t count, double factor);
 
 // Runs the best kernel that this processor has. All kernels give the same bits.
 void reduce(const Reduction& reduction, size_t count);

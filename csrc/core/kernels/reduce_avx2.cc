@@ -7,7 +7,7 @@
 namespace pdc {
 namespace {
 
-template <typename T>
+template <typename T, bool kHasFactors>
 PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
   constexpr size_t kLanes = 32 / sizeof(Wide<T>);
   constexpr size_t kLine = kLineBytes / sizeof(T);
@@ -17,6 +17,7 @@ PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
   char* const* outputs = reduction.outputs.data();
   const size_t input_count = reduction.inputs.size();
   const size_t output_count = reduction.outputs.size();
+  const double* const factors = reduction.factors.data();
 
   size_t at = 0;
   for (; at + kLine <= count; at += kLine) {
@@ -25,8 +26,14 @@ PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
       const T* input = reinterpret_cast<const T*>(inputs[k]) + at;
       // It is about to be overwritten, so ask for it for writing.
       __builtin_prefetch(reinterpret_cast<const char*>(input) + kAheadBytes, 1);
-      for (size_t v = 0; v < kVectors; ++v) {
-        sums[v] = k == 0 ? load(input + v * kLanes) : sums[v] + load(input + v * kLanes);
+      if constexpr (kHasFactors) {
+        const auto factor = static_cast<Wide<T>>(factors[k]);
+        if (factor == 0) continue;
+        for (size_t v = 0; v < kVectors; ++v) sums[v] += load(input + v * kLanes) * factor;
+      } else {
+        for (size_t v = 0; v < kVectors; ++v) {
+          sums[v] = k == 0 ? load(input + v * kLanes) : sums[v] + load(input + v * kLanes);
+        }
       }
     }
     for (size_t k = 0; k < output_count; ++k) {
@@ -42,8 +49,10 @@ PDC_AVX2 size_t reduce_lines(const Reduction& reduction, size_t count) {
 size_t reduce_avx2(const Reduction& reduction, size_t count) {
   const bool adds = reduction.op == Op::kSum || reduction.op == Op::kMean;
   if (!has_avx2() || !adds || !is_float(reduction.dtype)) return 0;
-  return with_float_type(reduction.dtype,
-                         [&](auto type) { return reduce_lines<decltype(type)>(reduction, count); });
+  return with_float_type(reduction.dtype, [&](auto type) {
+    return reduction.factors.empty() ? reduce_lines<decltype(type), false>(reduction, count)
+                                     : reduce_lines<decltype(type), true>(reduction, count);
+  });
 }
 
 }  // namespace pdc

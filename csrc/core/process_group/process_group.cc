@@ -71,7 +71,7 @@ std::shared_ptr<ProcessGroup> open_group(const Job& job, const std::vector<int>&
   options.host_of = host_of;
   options.connect = transport_named(transport);
   options.patience.timeout = timeout;
-  options.patience.stay_awake = std::chrono::milliseconds(10);
+  options.patience.stay_awake = kStayAwake;
   options.opening = opening;
   const auto channel = std::make_shared<Channel>(control_for(job), options.patience);
   return std::make_shared<ProcessGroup>(channel, options);

@@ -27,9 +27,10 @@ class Algorithm {
   virtual bool update_is_due(bool /*by_optimizer*/) { return true; }
   // The script is about to write to a parameter, between two steps.
   virtual void expect_changes() {}
-  // For a checkpoint: the bytes of a bucket's gradients that are partly accumulated.
+  // For a checkpoint: the bytes of a bucket's gradients that are partly accumulated. After the last
+  // bucket come their weights.
   virtual std::string sums(int /*bucket*/) { return {}; }
-  // After a checkpoint has been loaded into the scope. `sums` has all buckets', or none.
+  // After a checkpoint has been loaded into the scope. `sums` has all of those, or none.
   virtual void resume(const std::vector<std::string_view>& /*sums*/) {
     if (compressor_) compressor_->forget_steps();
   }
@@ -38,7 +39,12 @@ class Algorithm {
   // Lets a method carry out an op. After the operands it takes the op's numbers, if any.
   template <typename Self, typename... Arguments>
   void serve(const std::string& op, void (Self::*method)(Operands&, Arguments...)) {
-    serve(op, method, std::index_sequence_for<Arguments...>());
+    serve(op, static_cast<Self&>(*this), method);
+  }
+  // The same for a method of one of the algorithm's members.
+  template <typename Part, typename... Arguments>
+  void serve(const std::string& op, Part& part, void (Part::*method)(Operands&, Arguments...)) {
+    serve(op, &part, method, std::index_sequence_for<Arguments...>());
   }
 
   // Between steps, from a replica.
@@ -59,10 +65,10 @@ class Algorithm {
 
  private:
   template <typename Self, typename... Arguments, size_t... kAt>
-  void serve(const std::string& op, void (Self::*method)(Operands&, Arguments...),
+  void serve(const std::string& op, Self* self, void (Self::*method)(Operands&, Arguments...),
              std::index_sequence<kAt...>) {
-    ops_[op] = [this, method](Operands& operands, [[maybe_unused]] const Numbers& numbers) {
-      (static_cast<Self*>(this)->*method)(operands, static_cast<Arguments>(numbers[kAt])...);
+    ops_[op] = [self, method](Operands& operands, [[maybe_unused]] const Numbers& numbers) {
+      (self->*method)(operands, static_cast<Arguments>(numbers[kAt])...);
     };
   }
 

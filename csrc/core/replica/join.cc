@@ -20,7 +20,7 @@ void Join::abandon(const std::string& cause) {
 }
 
 int Join::serve(int runs, const std::function<void(const Call&)>& take_part,
-                const std::function<void(const Call&, const Tensor&)>& fill) {
+                const std::function<double(const Call&, const Tensor&)>& fill) {
   if (!is_open_) throw CommunicationError("the startup program has run again inside join().");
   for (;; runs = 0) {
     call_roll(false, runs);
@@ -34,8 +34,9 @@ int Join::serve(int runs, const std::function<void(const Call&)>& take_part,
       }
       const Tensor part = new_tensor(call.count * size_of(call.dtype), call.dtype);
       std::fill_n(part.data, part.bytes, 0);
-      if (runs > 0) fill(call, part);
-      run(call, buffer_over({part}));
+      Buffer buffer = buffer_over({part});
+      if (call.root < 0 && call.op == Op::kMean) buffer.weight = runs > 0 ? fill(call, part) : 0;
+      run(call, std::move(buffer));
     }
   }
 }
@@ -92,7 +93,7 @@ Join::Notice Join::exchange(Notice notice) {
 
 void Join::prepare(Call& call, const Buffer& buffer) {
   if (!is_in_round_ || first() < 0 || all_are_active_) return;
-  if (call.root < 0 && call.op == Op::kMean) {
+  if (call.root < 0 && call.op == Op::kMean && !buffer.weight) {
     weigh(call.dtype, buffer);
     call.op = Op::kSum;
   }
@@ -101,7 +102,7 @@ void Join::prepare(Call& call, const Buffer& buffer) {
 }
 
 void Join::weigh(DType dtype, const Buffer& buffer) {
-  const double weight = static_cast<double>(runs_) / runs_in_round();
+  const double weight = 1.0 / runs_in_round();
   buffer.for_each({0, buffer.bytes()}, [&](char* data, size_t, size_t bytes) {
     reduce({dtype, weight, {data}, {data}}, bytes / size_of(dtype));
   });

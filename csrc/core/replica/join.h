@@ -14,8 +14,7 @@ namespace pdc {
 // need not know the program.
 class Join : public HostGroup::JoinHook {
  public:
-  // In a full round each rank gives the mean of so many `runs`.
-  Join(HostGroup& host, int runs) : host_(host), runs_(runs) {}
+  explicit Join(HostGroup& host) : host_(host) {}
 
   // The team must have one thread.
   void begin();
@@ -31,13 +30,14 @@ class Join : public HostGroup::JoinHook {
   void end_round();
 
   // Returns when all ranks have run out, with the `runs` that this one still has to give. While it
-  // has any, it calls `take_part` for what was announced, and `fill` for its share of a collective.
+  // has any, it calls `take_part` for what was announced, and `fill` for its share of a weighted
+  // mean, which returns the weight.
   int serve(int runs, const std::function<void(const Call&)>& take_part,
-            const std::function<void(const Call&, const Tensor&)>& fill);
+            const std::function<double(const Call&, const Tensor&)>& fill);
 
   // Of all ranks. This waits for the roll call.
   int64_t runs_in_round();
-  // Multiplies this rank's part by its weight in the round, so that the parts add up to the mean.
+  // Divides this rank's part by that, so that the parts add up to the mean.
   void weigh(DType dtype, const Buffer& buffer);
   // Takes part in a collective that needs no announcing.
   void run(const Call& call, Buffer buffer);
@@ -50,14 +50,14 @@ class Join : public HostGroup::JoinHook {
   };
 
   int first() override;
-  // Makes a mean over all ranks one over the runs of this round, and announces the collective.
+  // Makes a plain mean over all ranks one over the runs of this round, and announces the
+  // collective.
   void prepare(Call& call, const Buffer& buffer) override;
   void call_roll(bool is_active, int runs);
   // Active ranks give it, and the others get it in return.
   Notice exchange(Notice notice);
 
   HostGroup& host_;
-  const int runs_;
   bool is_open_ = false, is_in_round_ = false;
   std::shared_ptr<std::vector<int64_t>> roll_;  // by rank: twice its runs, and 1 if it is active
   std::optional<Team::Ticket> roll_call_;

@@ -21,6 +21,12 @@ class Operands {
   virtual void take_back(int /*bucket*/) {}
   virtual void reuse_memory() {}
 
+  // Of one that need have no values.
+  virtual std::vector<int64_t> shape_of(size_t i) const {
+    return {static_cast<int64_t>(slice(i, i + 1)[0].count())};
+  }
+  // Throws unless its values lie in the order of its shape.
+  virtual void require_plain_layout(size_t) const {}
   // The bytes of one value, and the size of the last axis.
   virtual std::pair<size_t, int64_t> row_of(size_t) const { return {}; }
   // Makes one of them stand for other memory, on the host. It keeps its dtype, unless that of

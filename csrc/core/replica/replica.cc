@@ -6,7 +6,7 @@ Replica::Replica(HostGroup host, const Spec& spec, const DeviceFactory& make_dev
                  std::function<void()> before_step)
     : host_(std::move(host)),
       device_(make_device(host_)),
-      join_(host_, spec["accumulate_steps"].whole()),
+      join_(host_),
       steps_(host_, device_->group(), join_, std::move(before_step)),
       drift_(host_, *device_, spec["watched"].texts(), spec["trained"].whole()),
       algorithm_(algorithms().at(spec["algorithm"].text())(*this, spec)) {}

@@ -52,14 +52,14 @@ class GpuAccumulator : public Accumulator {
  public:
   explicit GpuAccumulator(CommStream& comm) : comm_(comm) {}
 
-  void add(const Tensors& tensors) override { finish(tensors, 0); }
-  void finish(const Tensors& tensors, int runs) override {
+  void add(const Tensors& tensors, double factor) override { finish(tensors, factor, 0); }
+  void finish(const Tensors& tensors, double factor, double total) override {
     comm_.require_on_device(tensors);
     size_t bytes = 0;
     for (const Tensor& each : tensors) bytes += each.count() * size_of(wide_type(each.dtype));
     if (sums_.size() == 0) sums_ = {comm_.compute_stream(), bytes};
     require_declared_size(sums_.size() == bytes);
-    accumulate(comm_.compute_stream(), tensors, sums_.data(), runs);
+    accumulate(comm_.compute_stream(), tensors, sums_.data(), factor, total);
   }
   std::string sums() override {
     std::string sums(sums_.size(), 0);
@@ -134,6 +134,10 @@ class GpuDevice : public Device {
   }
 
   void copy(const Tensors& from, const Tensors& to) override { gpu::copy(stream(), from, to); }
+  void scale(const Tensors& tensors, double factor) override {
+    comm_.require_on_device(tensors);
+    if (factor != 1) gpu::scale(stream(), tensors, factor);
+  }
   std::vector<uint64_t> checksums(const Tensors& tensors, Extent) override {
     std::vector<uint64_t> sums(tensors.size());
     if (sums.empty()) return sums;

@@ -12,7 +12,7 @@ class GpuGroup : public Group {
   void finish() override { comm_.finish(); }
   void close() override { comm_.close(); }
 
-  Ticket all_reduce(Call call, Tensors tensors, Waiting) override {
+  Ticket all_reduce(Call call, Tensors tensors, Waiting, Weight) override {
     return start(call, tensors, [&] {
       if (tensors.size() == 1) return comm_.all().all_reduce(tensors[0], call.op);
       const Flat flat(comm_.stream(), scratch_, tensors);
@@ -22,7 +22,8 @@ class GpuGroup : public Group {
     });
   }
 
-  Ticket reduce_scatter(const Call& call, Tensors tensors, size_t stride, Waiting) override {
+  Ticket reduce_scatter(const Call& call, Tensors tensors, size_t stride, Waiting,
+                        Weight) override {
     const Buffer all = buffer_over(tensors);
     const Range own = part_of(call.dtype, call.count, stride, comm_.host().replica());
     return start(call, tensors, [&] {

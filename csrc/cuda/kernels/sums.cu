@@ -1,3 +1,4 @@
+#include "core/kernels/reduce.h"
 #include "cuda/kernels/lanes.h"
 #include "cuda/kernels/sums.h"
 
@@ -50,19 +51,31 @@ struct RunningSum {
 
 template <typename T>
 struct AddRun : ByLane {
-  int runs;
+  double factor, total;
 
   __device__ void operator()(const RunningSum& of, size_t first) const {
     const Lane lane(first, of.count);
     Eight<T> gradient = lane.load<T>(of.gradient);
     Eight<Wide<T>> sums = lane.load<Wide<T>>(of.sums);
-    each([&](int k) { sums[k] += wide(gradient[k]); });
-    if (runs > 0) {
-      each([&](int k) { gradient[k] = static_cast<T>(sums[k] / runs); });
+    each([&](int k) { sums[k] += weighed(wide(gradient[k]), factor); });
+    if (total > 0) {
+      each([&](int k) { gradient[k] = static_cast<T>(sums[k] / static_cast<Wide<T>>(total)); });
       lane.store(of.gradient, gradient);
       sums = {};
     }
     lane.store(of.sums, sums);
+  }
+};
+
+template <typename T>
+struct WeighRun : ByLane {
+  double factor;
+
+  __device__ void operator()(const RunningSum& of, size_t first) const {
+    const Lane lane(first, of.count);
+    Eight<T> gradient = lane.load<T>(of.gradient);
+    each([&](int k) { gradient[k] = static_cast<T>(weighed(wide(gradient[k]), factor)); });
+    lane.store(of.gradient, gradient);
   }
 };
 
@@ -82,13 +95,20 @@ void add_up(cudaStream_t stream, Term term, const std::vector<Tensor>& tensors, 
   launch(stream, AddUpParts{}, summations);
 }
 
-void accumulate(cudaStream_t stream, const std::vector<Tensor>& gradients, char* sums, int runs) {
+void accumulate(cudaStream_t stream, const std::vector<Tensor>& gradients, char* sums,
+                double factor, double total) {
   std::vector<RunningSum> running;
   for (const Tensor& gradient : gradients) {
     running.push_back({gradient.dtype, gradient.data, sums, gradient.count()});
     sums += gradient.count() * size_of(wide_type(gradient.dtype));
   }
-  launch_by_dtype<AddRun>(stream, running, runs);
+  launch_by_dtype<AddRun>(stream, running, factor, total);
+}
+
+void scale(cudaStream_t stream, const std::vector<Tensor>& tensors, double factor) {
+  std::vector<RunningSum> all;
+  for (const Tensor& each : tensors) all.push_back({each.dtype, each.data, nullptr, each.count()});
+  launch_by_dtype<WeighRun>(stream, all, factor);
 }
 
 }  // namespace pdc::gpu

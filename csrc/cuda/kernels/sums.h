@@ -12,7 +12,10 @@ void add_up(cudaStream_t stream, Term term, const std::vector<Tensor>& tensors, 
             double* sums);
 
 // As core's Accumulator. `sums` has the gradients' values end to end, half floats as float32.
-// With 0 `runs` it adds them. Otherwise it replaces them by the mean, and starts anew.
-void accumulate(cudaStream_t stream, const std::vector<Tensor>& gradients, char* sums, int runs);
+// With a `total` of 0 it adds them. Otherwise it replaces them by the mean, and starts anew.
+void accumulate(cudaStream_t stream, const std::vector<Tensor>& gradients, char* sums,
+                double factor, double total);
+// As core's Device.
+void scale(cudaStream_t stream, const std::vector<Tensor>& tensors, double factor);
 
 }  // namespace pdc::gpu

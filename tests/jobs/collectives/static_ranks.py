@@ -135,7 +135,7 @@ def mistakes():
 def differentiating():
     def model(detach):
         loss = models.plain()
-        return loss * static.all_reduce(loss.detach() if detach else loss)
+        return loss * static.all_reduce(loss.detach() if detach else loss, "max")
 
     refused = outcome(lambda: Training(lambda: model(False)), Exception)
     training = Training(lambda: model(True), "sgd", "float64").transpile().start()

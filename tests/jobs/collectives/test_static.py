@@ -80,9 +80,9 @@ def test_mistakes_at_run_time_raise_on_every_rank(job):
         assert "rank 1 has 7 rows, which cannot be split evenly" in errors["rows"]
 
 
-def test_differentiating_is_refused_but_a_detached_value_may_scale_the_loss(job):
+def test_differentiating_a_maximum_is_refused_but_a_detached_value_may_scale_the_loss(job):
     for refusal, before, after in job.of["differentiating"]:
-        assert "static collective has no gradient" in refusal
+        assert "max or prod has no gradient" in refusal
         assert error(before, after) > 1e-4
     assert_identical([after for *_, after in job.of["differentiating"]])
 

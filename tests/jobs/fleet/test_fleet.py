@@ -104,7 +104,10 @@ def test_fleets_helpers_take_in_every_rank(job):
     ("fields", "message"),
     [
         ({"pipeline": True}, "strategy.pipeline = True changes"),
-        ({"sync_batch_norm": True}, "strategy.sync_batch_norm = True"),
+        (
+            {"sync_batch_norm": True, "localsgd": True},
+            "strategy.sync_batch_norm cannot be combined",
+        ),
         ({"hybrid_configs": {"mp_degree": 2}}, "strategy.hybrid_configs.mp_degree = 2"),
         ({"gradient_scale_configs": {"scale_strategy": "sum"}}, "scale the loss instead"),
         ({**MERGE, "gradient_merge_configs": {"avg": False}}, "multiply the loss by k_steps"),

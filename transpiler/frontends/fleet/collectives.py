@@ -10,7 +10,7 @@ import paddle
 from ....ops._core import has_started
 from ....ops.cluster import whole_number
 from ...errors import TranspileError, checking_arguments
-from ...ir import own_ops
+from ...ir import adapter_for, own_ops
 from ...runtime.plans import live_plans
 from ...static import add_collective
 from . import helpers, job
@@ -19,18 +19,20 @@ _REDUCTIONS = ("sum", "max", "min", "prod", "mean")  # as paddle.distributed.Red
 
 
 def all_reduce(tensor: Any, op: int = 0, group: Any = None, *_: Any, **__: Any) -> None:
-    paddle.assign(_add(own_ops.STATIC_ALL_REDUCE, tensor, group, op), tensor)
+    _write(_add(own_ops.STATIC_ALL_REDUCE, tensor, group, op), tensor)
 
 
 def reduce(tensor: Any, dst: int = 0, op: int = 0, group: Any = None, *_: Any, **__: Any) -> None:
     is_root = _is_own("dst", dst)
     reduced = _add(own_ops.STATIC_ALL_REDUCE, tensor, group, op)
-    if is_root:
-        paddle.assign(reduced, tensor)
+    if not tensor.stop_gradient:  # all ranks take part in the backward pass
+        _write(paddle.where(paddle.full_like(tensor, is_root, "bool"), reduced, tensor), tensor)
+    elif is_root:
+        _write(reduced, tensor)
 
 
 def broadcast(tensor: Any, src: int, group: Any = None, *_: Any, **__: Any) -> None:
-    paddle.assign(_add(own_ops.STATIC_BROADCAST, tensor, group, root=src), tensor)
+    _write(_add(own_ops.STATIC_BROADCAST, tensor, group, root=src), tensor)
 
 
 def all_gather(
@@ -43,7 +45,7 @@ def reduce_scatter(
     tensor: Any, tensor_or_tensor_list: Any, op: int = 0, group: Any = None, *_: Any, **__: Any
 ) -> None:
     parts = _stacked(tensor_or_tensor_list)
-    paddle.assign(_add(own_ops.STATIC_REDUCE_SCATTER, parts, group, op)[0], tensor)
+    _write(_add(own_ops.STATIC_REDUCE_SCATTER, parts, group, op)[0], tensor)
 
 
 def scatter(
@@ -54,8 +56,10 @@ def scatter(
     *_: Any,
     **__: Any,
 ) -> None:
-    given = tensor_or_tensor_list if _is_own("src", src) else [tensor] * job.cluster().size
-    paddle.assign(_add(own_ops.STATIC_ALL_TO_ALL, _stacked(given), group)[src], tensor)
+    given = tensor_or_tensor_list
+    if not _is_own("src", src) and not _have_gradients(given):
+        given = [tensor] * job.cluster().size
+    _write(_add(own_ops.STATIC_ALL_TO_ALL, _stacked(given), group)[src], tensor)
 
 
 def alltoall(
@@ -96,6 +100,19 @@ def _add(type_: own_ops.OwnOp, x: Any, group: Any, op: int = 0, root: int = 0) -
     return add_collective(type_, x, reduction, root, job.cluster())
 
 
+def _have_gradients(given: Any) -> bool:
+    parts = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    return any(not each.stop_gradient for each in parts)
+
+
+def _write(result: Any, tensor: Any) -> None:
+    """A gradient would not pass an assignment, whose target the backward pass may need, too."""
+    if result.stop_gradient or tensor.persistable:
+        paddle.assign(result, tensor)
+    else:
+        adapter_for(tensor.block.program).rebind(tensor, result)
+
+
 def _require_whole_job(group: Any) -> None:
     if group is not None and list(group.ranks) != list(range(job.cluster().size)):
         raise TranspileError(
@@ -124,4 +141,4 @@ def _deliver(stacked: Any, target: Any) -> None:
     if isinstance(target, list):
         target[:] = parts
     else:
-        paddle.assign(paddle.concat(parts) if parts[0].shape else stacked, target)
+        _write(paddle.concat(parts) if parts[0].shape else stacked, target)

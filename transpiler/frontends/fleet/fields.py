@@ -24,7 +24,7 @@ FIELDS = {
         Fate.CARRIED_OUT,
         "",
         """amp dgc fp16_allreduce fuse_all_reduce_ops fuse_grad_size_in_MB gradient_merge lamb lars
-        localsgd nccl_comm_num recompute sharding""",
+        localsgd nccl_comm_num recompute sharding sync_batch_norm""",
     ),
     **_listing(
         Fate.IGNORED,
@@ -40,7 +40,7 @@ FIELDS = {
         "",
         """adam_d2sum adaptive_localsgd adaptive_localsgd_configs asp auto auto_search
         downpour_table_param heter_ccl_mode is_fl_ps_mode mode pipeline pipeline_configs qat
-        qat_configs semi_auto sync_batch_norm tensor_parallel tensor_parallel_configs
+        qat_configs semi_auto tensor_parallel tensor_parallel_configs
         trainer_desc_configs with_coordinator""",
     ),
     **_listing(
@@ -114,7 +114,6 @@ _WAYS_OUT = {
     "adaptive_localsgd": "Use localsgd, with a fixed k_steps.",
     "gradient_merge_configs.avg": "Leave it True, and multiply the loss by k_steps.",
     "gradient_scale_configs.scale_strategy": 'Leave it "avg", and scale the loss instead.',
-    "sync_batch_norm": "Leave it off: each rank then normalises by its own share of the batch.",
 }
 
 

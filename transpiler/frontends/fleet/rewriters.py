@@ -14,7 +14,7 @@ from .job import say_once
 
 _EXCLUDES = {
     "sharding": ("localsgd", "dgc", "fp16_allreduce", "lamb", "lars"),
-    "localsgd": ("dgc", "gradient_merge"),
+    "localsgd": ("dgc", "gradient_merge", "sync_batch_norm"),
     "dgc": ("fp16_allreduce", "lamb", "lars"),
     "lamb": ("lars",),
 }
@@ -36,13 +36,14 @@ def rewriter_for(strategy: Any) -> Collective:
             compression=_compression(strategy),
             bucket_bytes=bucket_bytes,
             accumulate_steps=runs,
+            sync_batch_norm=strategy.sync_batch_norm,
         )
     if bucket_bytes:
         say_once(
             "under sharding and localsgd, fuse_all_reduce_ops and fuse_grad_size_in_MB are ignored."
         )
     if strategy.sharding:
-        return ShardedOptimizer(accumulate_steps=runs)
+        return ShardedOptimizer(accumulate_steps=runs, sync_batch_norm=strategy.sync_batch_norm)
     rewriter = LocalSGD(
         _count(strategy, "nccl_comm_num"),
         k_steps=_count(strategy, "localsgd_configs.k_steps"),

@@ -1,5 +1,6 @@
 """The adapter for legacy programs: Paddle 2.6, and 3.x with FLAGS_enable_pir_api=0."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,6 +58,10 @@ class LegacyAdapter:
         if value.type != reader.DENSE or value.block is not main.global_block():
             raise TranspileError(NO_OPERAND.format("this one"))
         return reader.type_of_variable(value)
+
+    def rebind(self, value: Any, other: Any) -> None:
+        value.block.vars[value.name] = copy.copy(value)
+        vars(value).update(vars(other))
 
     def new_program(self) -> Program:
         return paddle.base.framework.Program()

@@ -25,6 +25,13 @@ _PIR_NAMES = {
     "c_allreduce_sum": "all_reduce",
     "c_broadcast": "broadcast",
     "conditional_block": "if",
+    "elementwise_div": "divide",
+    "elementwise_max": "maximum",
+    "elementwise_min": "minimum",
+    "elementwise_mul": "multiply",
+    "elementwise_sub": "subtract",
+    "fill_any_like": "full_like",
+    "size": "numel",
     "sum": "add_n",
 }
 
@@ -57,7 +64,7 @@ class _Reader:
         }
         self._vars: dict[str, Var] = {}
         type_of, describe = functools.cache(self._type_of), functools.cache(self._describe)
-        self.graph = Graph([], {}, type_of, self._find, describe)
+        self.graph = Graph([], {}, type_of, self._find, describe, self._results)
         block = program.global_block()
         for parameter in block.all_parameters():
             self._var(parameter.name, is_read=True)
@@ -73,8 +80,11 @@ class _Reader:
         return type_of_variable(declared)
 
     def _find(self, value: Any) -> Var | None:
-        if isinstance(value, paddle.base.framework.Variable):
-            return self._vars.get(value.name) if value.block.program is self._program else None
+        if (
+            isinstance(value, paddle.base.framework.Variable)
+            and value.block.program is self._program
+        ):
+            return self._var(value.name, True) if value.is_data else self._vars.get(value.name)
         return None
 
     def _var(self, name: str, is_read: bool) -> Var:
@@ -113,6 +123,14 @@ class _Reader:
             for name in desc.attr_names()
         }
 
+    def _results(self, op: Op) -> dict[str, list[Var]]:
+        desc = self._descs[op.address]
+        return {
+            slot_name(slot): [self._vars[name] for name in names]
+            for slot in desc.output_names()
+            if (names := [name for name in desc.output(slot) if name in self._declared])
+        }
+
     def _read(self, desc: Any, position: int) -> Op:
         type_ = _pir_name(desc.type())
         op = Op(type_, position, position, [], [], varies=type_ in VARYING or desc.has_attr("seed"))
@@ -140,6 +158,9 @@ class _Reader:
             op.statistics = tuple(var for var in op.outputs if var.persists)
         elif type_.startswith("lookup_table") and op.backward:
             op.looks_up_rows = op.outputs[0].sparse
+        elif type_ == "fill_constant" and op.backward and desc.attr("value") == 1:
+            loss, is_gradient, _ = written[0].partition("@GRAD")
+            op.differentiates = self._vars.get(loss) if is_gradient else None
         elif type_ in COLLECTIVES:
             op.on_our_ring = desc.attr("ring_id") == RING
         return op

@@ -15,8 +15,8 @@ from paddle.base import core, framework
 from ....ops.paddle_devices import library_for_device
 from ..adapter import Program
 from ..graph import Op, TensorType, Var
-from ..own_ops import COMM_INIT, STATIC_INIT, UPDATE_IS_DUE, OwnOp
-from ..writer import COUNTER, RING, Binary
+from ..own_ops import COMM_INIT, STATIC_INIT, STATIC_ORDER, UPDATE_IS_DUE, OwnOp
+from ..writer import COUNTER, RING, STATIC_HANDLE, Binary
 from .reader import DENSE, VarType, initialised_by
 
 Slots = Mapping[str, Sequence[str]]
@@ -176,6 +176,9 @@ class LegacyWriter:
         self._fill(op.outputs[0].address, type_, 0)
         return op.outputs[0]
 
+    def use_stored_statistics(self, batch_norm: Op) -> None:
+        self._ops[batch_norm.address].desc._set_bool_attr("use_global_stats", True)
+
     def order_detached_reads(self) -> None:
         """Here detach() is an op like any other, and has moved with its readers."""
 
@@ -248,7 +251,11 @@ class LegacyWriter:
             op_role=int(self.program._op_role),
             **attributes,
         )
+        value.op = self._block.ops[-1]  # minimize() asks a loss for it
         return value
+
+    def order_static_gradient(self) -> None:
+        self._add(STATIC_ORDER.type, {"Handle": [STATIC_HANDLE]}, {"HandleOut": [STATIC_HANDLE]})
 
     def update_is_due(self, handle: Var, by_optimizer: bool) -> Var:
         due = self._new_var(VarType.BOOL)
@@ -298,6 +305,22 @@ class LegacyWriter:
     def _typed(self, var: Var) -> str:
         """Paddle 3 asks the operands of arithmetic for their dtypes, and a hidden one has none."""
         return str((self.copy(var) if var.address in self._hidden_dtypes else var).address)
+
+    def where(self, condition: Var, left: Var, right: Var) -> Var:
+        out, sides = self._like(left), {"X": [self._typed(left)], "Y": [self._typed(right)]}
+        self._add("where", {"Condition": [condition.address], **sides}, {"Out": [out]})
+        return Var(out)
+
+    def cast(self, tensor: Var, dtype: str) -> Var:
+        out = self._new_var(_dtype(dtype))
+        dtypes = {"in_dtype": int(self._dtype_of(tensor.address)), "out_dtype": int(_dtype(dtype))}
+        self._add("cast", {"X": [tensor.address]}, {"Out": [out]}, **dtypes)
+        return Var(out)
+
+    def count_elements(self, tensor: Var) -> Var:
+        out = self._new_var(VarType.INT64)
+        self._add("size", {"Input": [tensor.address]}, {"Out": [out]})
+        return Var(out)
 
     def reshape(self, tensor: Var, shape: tuple[int, ...]) -> Var:
         outputs = {"Out": [self._like(tensor)], "XShape": [self._like(tensor)]}

@@ -57,6 +57,9 @@ class PirAdapter:
             raise TranspileError(NO_OPERAND.format("this one"))
         return type_
 
+    def rebind(self, value: Any, other: Any) -> None:
+        value.value_assign(other)
+
     def new_program(self) -> Program:
         return paddle.pir.Program()
 

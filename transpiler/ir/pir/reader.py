@@ -71,7 +71,7 @@ class _Reader:
             value.hash(): [Var(name, Kind.OURS, name)] for name, value in block.kwargs().items()
         }
         type_of, describe = functools.cache(self._type_of), functools.cache(self._describe)
-        self.graph = Graph([], {}, type_of, self._find, describe)
+        self.graph = Graph([], {}, type_of, self._find, describe, self._results)
         for position, native in enumerate(self._native):
             if op := self._read(native, position):
                 self.graph.ops.append(op)
@@ -92,9 +92,14 @@ class _Reader:
         for name, value in zip(native.get_input_names(), native.operands_source(), strict=True):
             slots[slot_name(name)] = self._vars.get(value.hash(), [])
             source = value.get_defining_op() if value.initialized() else None
-            if source is not None and source.name() == "pd_op.full":
+            if source is not None and source.name() in ("pd_op.full", "pd_op.full_int_array"):
                 settings[name] = source.attrs()["value"]
         return slots, settings
+
+    def _results(self, op: Op) -> dict[str, list[Var]]:
+        native = self._native[op.address]
+        results = zip(native.get_output_names(), native.results(), strict=True)
+        return {slot_name(name): self._vars[v.hash()] for name, v in results if type_of_value(v)}
 
     def _read(self, native: Any, position: int | None) -> Op | None:
         """`position` is None inside control flow, where nothing needs to be found again."""

@@ -12,8 +12,8 @@ from paddle.base.libpaddle import pir
 
 from ..adapter import Program
 from ..graph import Op, TensorType, Var
-from ..own_ops import UPDATE_IS_DUE, OwnOp
-from ..writer import COUNTER, RING, Binary
+from ..own_ops import STATIC_ORDER, UPDATE_IS_DUE, OwnOp
+from ..writer import COUNTER, RING, STATIC_HANDLE, Binary
 from .reader import initialisers
 
 _DETACH = "pd_op.share_data_"
@@ -116,6 +116,9 @@ class PirWriter:
         zeros = self.full(type_, 0)
         self._ops[op.address].result(0).replace_all_uses_with(zeros.address)
         return zeros
+
+    def use_stored_statistics(self, batch_norm: Op) -> None:
+        self._ops[batch_norm.address].set_bool_attr("use_global_stats", True)
 
     def order_detached_reads(self) -> None:
         # To the executor it is another variable, which depends only on where it was detached.
@@ -220,6 +223,9 @@ class PirWriter:
         token.stop_gradient, value.stop_gradient = True, operand.stop_gradient
         return value
 
+    def order_static_gradient(self) -> None:
+        _C_ops._run_custom_op(STATIC_ORDER.type, self._from_scope[STATIC_HANDLE].address)
+
     def update_is_due(self, handle: Var, by_optimizer: bool) -> Var:
         [due] = _C_ops._run_custom_op(UPDATE_IS_DUE.type, handle.address, by_optimizer)
         return Var(due)
@@ -239,6 +245,15 @@ class PirWriter:
 
     def binary(self, operation: Binary, left: Var, right: Var) -> Var:
         return Var(getattr(_C_ops, operation)(self._value(left), self._value(right)))
+
+    def where(self, condition: Var, left: Var, right: Var) -> Var:
+        return Var(_C_ops.where(*map(self._value, (condition, left, right))))
+
+    def cast(self, tensor: Var, dtype: str) -> Var:
+        return Var(_C_ops.cast(self._value(tensor), _dtype(dtype)))
+
+    def count_elements(self, tensor: Var) -> Var:
+        return Var(_C_ops.numel(self._value(tensor)))
 
     def reshape(self, tensor: Var, shape: tuple[int, ...]) -> Var:
         return Var(_C_ops.reshape(self._value(tensor), list(shape)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....ops.cluster import whole_number
+from ....ops.settings import switch
 from ...analysis.gating import update_ops
 from ...analysis.optimizers import OptimizerReader
 from ...analysis.roles import TrainingGraph
@@ -29,6 +30,7 @@ from .momentum_first import (
     require_no_gradient,
     update_through_codec,
 )
+from .paddle_weights import require_valid_weight
 from .step import SharingSpec, all_reduce, share_rows, step
 from .with_paddle_ops import average_gradients
 
@@ -72,6 +74,9 @@ class _Hooks(Hooks):
     def finish_join(self, emit: Emitter) -> None:
         emit.add(FINISH_JOIN, emit.variables(emit.spec.state.broadcast))
 
+    def after_library_run(self, plan: Plan, scope: Any) -> None:
+        require_valid_weight(plan, scope)
+
     def check_fetches(self, plan: Plan, program: Program, fetch_list: Sequence[Any]) -> None:
         if isinstance(plan.spec, AllReduceSpec) and plan.spec.updated_by:
             require_no_gradient(program, fetch_list)
@@ -87,6 +92,7 @@ class GradAllReduce(Collective):
         bucket_bytes: A bucket is sent once it holds this much. None chooses by the profile in
             PADDLE_COLLECTIVE_PROFILE, or without one to suit the backend.
         accumulate_steps: Sum gradients locally, and average and update on every so-many-th run.
+        sync_batch_norm: Let BatchNorm take its statistics over all replicas.
         backend: "auto" (or PADDLE_COLLECTIVE_BACKEND), "shm", "gloo", "nccl" or "paddle".
         timeout: Seconds to wait for a silent rank. Defaults to PADDLE_COLLECTIVE_TIMEOUT, then 600.
     """
@@ -102,6 +108,7 @@ class GradAllReduce(Collective):
         compression: Compression = None,
         bucket_bytes: int | None = None,
         accumulate_steps: int = 1,
+        sync_batch_norm: bool = False,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -109,6 +116,7 @@ class GradAllReduce(Collective):
         self.compression = choose_compression(compression)
         with checking_arguments():
             self.accumulate_steps = whole_number("accumulate_steps", accumulate_steps, 1, MAX_COUNT)
+            self.sync_batch_norm = switch("sync_batch_norm", sync_batch_norm)
             if bucket_bytes is not None:
                 bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 1, 2**63 - 1)
             self.bucket_bytes = bucket_bytes

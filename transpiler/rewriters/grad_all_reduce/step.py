@@ -15,6 +15,8 @@ from ...plan.explain import count, size, some
 from ...plan.spec import Spec, unshown
 from ...rewrite.editor import Editor
 from ...rewrite.emitter import Emitter
+from .batch_norm import synchronise_batch_norms
+from .weights import weigh_runs
 
 BEGIN_STEP = OwnOp("begin_step", writes=True)
 FOLLOW_LOSS_SCALE = OwnOp("follow_loss_scale")
@@ -28,6 +30,10 @@ END_STEP = OwnOp("end_step")
 @dataclass(frozen=True, kw_only=True)
 class SharingSpec(Spec):
     adds_up: bool = unshown(False)  # in place of averaging
+
+    @property
+    def moves_ops(self) -> bool:
+        return bool(self.batch_norms) or super().moves_ops
 
     @property
     def residuals_are_scaled(self) -> bool:
@@ -63,6 +69,9 @@ def step(
     emit.add(BEGIN_STEP, [*watched, *state])
     if scale := followed_scale(editor, spec):
         emit.add(FOLLOW_LOSS_SCALE, [scale, emit.unit_of(scale)])
+    weigh_runs(editor, spec)
+    if spec.batch_norms:
+        synchronise_batch_norms(editor)
     # The first op hands that memory back, so it must not race with a producer.
     later = set(watched)
     for op in editor.training.graph.ops:

@@ -6,6 +6,7 @@ from ...ir.graph import TensorType, Var
 from ...plan.buckets import Bucket
 from ...rewrite.editor import Editor
 from ...rewrite.paddle_emitter import PaddleEmitter, gradient_packs, sum_name
+from .paddle_weights import Shares
 from .step import SharingSpec, followed_scale, roll_back_early_state
 
 
@@ -16,20 +17,21 @@ def average_gradients(editor: Editor[PaddleEmitter], spec: SharingSpec) -> None:
             'send that. Build the embedding with sparse=False, or on the CPU use backend="auto".'
         )
     runs, emit = spec.accumulate_steps, editor.at_start()
-    writer, divisor = emit.writer, runs * (1 if spec.adds_up else spec.replicas)
+    writer = emit.writer
     is_due = emit.is_multiple(emit.step, runs) if runs > 1 else None
     if scale := followed_scale(editor, spec):
         _follow_loss_scale(emit, editor.buckets, scale)
+    shares = Shares(editor, spec)
     for bucket, emit in editor.after_producers():
         for pack in gradient_packs([bucket]):
             vector = emit.fuse(pack)
             if is_due is None:
-                emit.unfuse(emit.all_reduce(vector, pack.dtype, divisor), pack)
+                emit.unfuse(writer.all_reduce(shares.of_update(vector, pack)), pack)
                 continue
             total = _sum_of(emit, bucket)
-            writer.assign(writer.binary("add", total, vector), total)
+            writer.assign(writer.binary("add", total, shares.of_run(vector, pack)), total)
             with writer.branch(is_due):
-                emit.unfuse(emit.all_reduce(total, pack.dtype, divisor), pack)
+                emit.unfuse(writer.all_reduce(shares.of_update(total, pack)), pack)
                 writer.assign(writer.full(TensorType(pack.dtype, (pack.elements,)), 0), total)
                 # This changes nothing, but keeps the branches in order.
                 writer.assign(emit.step, emit.counter())

@@ -2,6 +2,7 @@ import dataclasses
 import os
 
 from ....ops.cluster import whole_number
+from ....ops.settings import switch
 from ...analysis.roles import TrainingGraph
 from ...analysis.update_settings import update_settings
 from ...errors import TranspileError, checking_arguments
@@ -29,7 +30,7 @@ class ShardedOptimizer(Collective):
 
     Args:
         offload_dir: A folder on a fast local disk, in which to keep that state and not in memory.
-        accumulate_steps, backend, timeout: As for `GradAllReduce`.
+        accumulate_steps, sync_batch_norm, backend, timeout: As for `GradAllReduce`.
     """
 
     mode = "sharded_optimizer"
@@ -41,12 +42,14 @@ class ShardedOptimizer(Collective):
         *,
         offload_dir: str | os.PathLike[str] | None = None,
         accumulate_steps: int = 1,
+        sync_batch_norm: bool = False,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
         super().__init__(2, backend=backend, timeout=timeout)
         with checking_arguments():
             self.accumulate_steps = whole_number("accumulate_steps", accumulate_steps, 1, MAX_COUNT)
+            self.sync_batch_norm = switch("sync_batch_norm", sync_batch_norm)
         self.offload_dir = None if offload_dir is None else _folder(offload_dir)
 
     def _plan(self, training: TrainingGraph, draft: Spec) -> Spec:

@@ -86,8 +86,10 @@ class _Load:
         self._require_scheduler()
         self._shards = ShardLoader(job, stored)
         shared = stored.tensors(SHARED, self._is_plain) | self._shards.whole
-        if self._is_resized:
-            shared |= self._means()
+        merged = [each for each in job.local if self._is_resized and each.on_resize is Resize.MEAN]
+        # From a job without sync_batch_norm.
+        merged += (e for e in job.shared if e.role is Role.SYNCHRONISED and e.key not in shared)
+        shared |= self._means({each.key: each for each in merged})
         self._variables: list[dict[str, Array]] = []
         self._sums: list[list[bytes]] = []
         self._generator = None
@@ -154,8 +156,7 @@ class _Load:
             raise self._stored.misfit(entry.key)
         return tensors[entry.key]
 
-    def _means(self) -> dict[str, Array]:
-        entries = {each.key: each for each in self._job.local if each.on_resize is Resize.MEAN}
+    def _means(self, entries: dict[str, Entry]) -> dict[str, Array]:
         replicas = self._saved["replicas"]
         sums: dict[str, Any] = dict.fromkeys(entries, 0)
         for replica in range(replicas) if entries else ():

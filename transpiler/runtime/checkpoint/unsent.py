@@ -4,9 +4,10 @@ It is stored by parameter, so that it can be shared out over other buckets and o
 """
 
 import functools
+import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,14 @@ def unsent_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
             )
             for name, part in zip(bucket.parameters, parts, strict=True):
                 yield f"accumulated/0/{name}", part
+        if weights := accumulated(job.handles[thread], len(job.spec.buckets)):
+            yield _weights_key(job), np.frombuffer(weights, "float64")
+
+
+def _weights_key(job: Job) -> str:
+    """Of the count in whose units the sums are, and the sum of their runs' counts in those."""
+    assert job.spec.weighting
+    return f"weights/{'counted' if job.spec.weighting.number is None else 'fixed'}"
 
 
 def _sum_type(dtype: str) -> str:
@@ -123,21 +132,38 @@ class UnsentLoader:
         return int(updates * now + runs)
 
     def sums(self) -> list[bytes]:
-        """By bucket; none unless the checkpoint was saved between two updates."""
+        """By bucket, and then their weights; none unless it was saved between two updates."""
         job, replicas = self._job, self._saved["replicas"]
         if self.steps % job.spec.accumulate_steps == 0:
             return []
         _require_room_for_sums(job, "Load one that was saved after a run that updates.")
-        everyone = dict.fromkeys(range(replicas), 1 / replicas)
         own = replicas == job.spec.replicas
+        everyone, weights = self._weights([self._replica] if own else range(replicas))
         found = self._collect(lambda kind: kind == "accumulated", None if own else everyone)
         for name in (name for bucket in job.spec.buckets for name in bucket.parameters):
             if ("accumulated", name) not in found:
                 raise self._stored.misfit(f"accumulated/0/{name}")
-        return [
+        sums = (
             b"".join(found["accumulated", name].tobytes() for name in bucket.parameters)
             for bucket in job.spec.buckets
-        ]
+        )
+        return [*sums, weights]
+
+    def _weights(self, olds: Sequence[int]) -> tuple[dict[int, float], bytes]:
+        """The share of each of those replicas' sums in this one's, and the weights of that."""
+        key, stored = _weights_key(self._job), self._stored
+        tensors = [stored.tensors(owner_name(old), key.__eq__).get(key) for old in olds]
+        if not (found := [each for each in tensors if each is not None]):
+            return dict.fromkeys(olds, 1 / len(olds)), b""
+        fit = [each for each in found if (each.shape, each.dtype) == ((2,), "float64")]
+        if len(fit) < len(olds) or not all(0 <= n < math.inf for each in fit for n in each):
+            raise stored.misfit(key)
+        units, totals = np.transpose(fit)
+        shares = units / (units.max() or 1) / len(olds)
+        # Every row counts once, however many replicas there now are.
+        spread = self._saved["replicas"] / self._job.spec.replicas if "counted" in key else 1
+        weights = np.array([units.max() * spread, shares @ totals])
+        return dict(zip(olds, shares.tolist(), strict=True)), weights.tobytes()
 
     def variables(self) -> dict[str, Array]:
         return self._codec_variables() | {

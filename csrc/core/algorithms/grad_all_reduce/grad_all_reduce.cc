@@ -1,21 +1,39 @@
 #include "core/algorithms/grad_all_reduce/grad_all_reduce.h"
 
+#include <numeric>
+
 namespace pdc {
 
-GradAllReduce::GradAllReduce(Replica& replica, const Spec& spec)
+GradAllReduce::GradAllReduce(Replica& replica, const Spec& spec, bool asks_for_weights)
     : Algorithm(replica, spec),
       accumulate_steps_(spec["accumulate_steps"].whole()),
-      op_(spec["adds_up"].is_true() ? Op::kSum : Op::kMean) {
+      op_(spec["adds_up"].is_true() ? Op::kSum : Op::kMean),
+      // A codec needs its share before it encodes.
+      weights_(host_, spec,
+               asks_for_weights || !spec["packing"].is_none() || !group_.takes_weights()),
+      batch_norms_(host_, steps_, spec["batch_norms"]) {
   for (const Spec& bucket : spec["buckets"].items()) {
     buckets_.push_back({bucket["dtype"].dtype(), device_.make_accumulator()});
   }
   serve("begin_step", &GradAllReduce::begin_step);
+  serve("weigh", &GradAllReduce::weigh);
+  serve("seed", &GradAllReduce::seed);
+  serve("clear_if_no_data", &GradAllReduce::clear_if_no_data);
+  serve("statistics_start", batch_norms_, &BatchNorms::start);
+  serve("statistics_finish", batch_norms_, &BatchNorms::finish);
+  serve("channel_sums_start", batch_norms_, &BatchNorms::start_gradient);
+  serve("channel_sums_finish", batch_norms_, &BatchNorms::finish_gradient);
   serve("follow_loss_scale", &GradAllReduce::follow_loss_scale);
   serve("all_reduce_start", &GradAllReduce::start);
   serve("all_reduce_wait", &GradAllReduce::wait);
   serve("gather_rows", &GradAllReduce::gather_rows);
   serve("end_step", &GradAllReduce::end_step);
   serve("finish_join", &GradAllReduce::finish_join);
+}
+
+std::string GradAllReduce::sums(int bucket) {
+  const bool is_past_last = static_cast<size_t>(bucket) == buckets_.size();
+  return is_past_last ? weights_.state() : buckets_.at(bucket).accumulator->sums();
 }
 
 void GradAllReduce::change_sums(const std::function<std::string(int)>& new_sums) {
@@ -27,6 +45,8 @@ void GradAllReduce::change_sums(const std::function<std::string(int)>& new_sums)
 void GradAllReduce::resume(const std::vector<std::string_view>& sums) {
   Algorithm::resume(sums);
   change_sums([&](int bucket) { return std::string(sums.empty() ? "" : sums.at(bucket)); });
+  weights_.resume(sums.size() > buckets_.size() ? sums.back() : "",
+                  steps_.count() % accumulate_steps_);
   for (auto& table : tables_) table.second.discard();
 }
 
@@ -51,6 +71,42 @@ void GradAllReduce::begin_step(Operands& watched) {
   }
   steps_.set_count(step);
   watched.reuse_memory();
+  if (!weights_.are_counted()) note_weight(weights_.number());
+}
+
+void GradAllReduce::note_weight(double count) {
+  weights_.note(count, is_due(), call_for(Call::Kind::kWeights));
+}
+
+void GradAllReduce::weigh(Operands& operands, bool has_value, bool has_size) {
+  const auto elements = [&](size_t i) {
+    const std::vector<int64_t> shape = operands.shape_of(i);
+    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+  };
+  double count = has_size ? elements(has_value) : 1;
+  if (has_value && elements(0) != 1) {
+    host_.channel().fail(text("weight must be one number, but on ", host_.name(host_.replica()),
+                              " it has ", elements(0), ". Pass its sum to transpile()."));
+  }
+  if (has_value) {
+    device_.on_host(operands.slice(0, 1), [&](const Tensors& value) {
+      // The mean of no values is NaN.
+      count = count == 0 ? 0 : count * scalar_in(value[0]);
+      return false;
+    });
+  }
+  note_weight(count);
+}
+
+void GradAllReduce::clear_if_no_data(Operands& gradients) {
+  if (weights_.seed() == 0) device_.scale(gradients.all(), 0);
+}
+
+void GradAllReduce::end_update() {
+  bool were_unequal = host_.thread() == 0 && host_.team().take_unequal_weights();
+  for (const auto& table : tables_) were_unequal |= table.second.had_unequal_weights();
+  // There, a rank that has run out makes them so.
+  weights_.end_update(were_unequal && !join_.is_open());
 }
 
 void GradAllReduce::check_drift(uint64_t step, Operands& watched) {
@@ -72,6 +128,7 @@ void GradAllReduce::heed_samples() {
     for (int bucket : std::exchange(under_way_, {})) finish_transfer(bucket);
     if (compresses()) compressor_->end_step(true);
     is_spoiled_ = false;
+    end_update();
     steps_.close();
     steps_.set_count(steps_.count() - 1);
     throw;
@@ -79,10 +136,14 @@ void GradAllReduce::heed_samples() {
 }
 
 bool GradAllReduce::accumulate(int bucket, const Tensors& gradients) {
-  if (accumulate_steps_ == 1) return true;
-  Accumulator& sums = *buckets_.at(bucket).accumulator;
-  host_.failing_all(
-      [&] { is_due() ? sums.finish(gradients, accumulate_steps_) : sums.add(gradients); });
+  if (accumulate_steps_ > 1) {
+    Accumulator& sums = *buckets_.at(bucket).accumulator;
+    host_.failing_all([&] {
+      if (is_due()) return sums.finish(gradients, weights_.factor(), weights_.total());
+      sums.add(gradients, weights_.factor());
+    });
+  }
+  if (is_due() && weights_.asks()) device_.scale(gradients, weights_.share());
   return is_due();
 }
 
@@ -97,7 +158,8 @@ void GradAllReduce::send(int bucket, Tensors gradients) {
   if (compresses()) {
     return compressor_->start(call, bucket, std::move(gradients), waiting_for(bucket));
   }
-  buckets_[bucket].ticket = group_.all_reduce(call, std::move(gradients), waiting_for(bucket));
+  buckets_[bucket].ticket =
+      group_.all_reduce(call, std::move(gradients), waiting_for(bucket), weight());
 }
 
 void GradAllReduce::finish_transfer(int bucket) {
@@ -114,15 +176,15 @@ void GradAllReduce::wait(Operands& gradients, int bucket) {
 
 Tensors GradAllReduce::gather_table(int table, uint64_t step) {
   const Call call{Call::Kind::kAllReduce, DType::kByte, -1, -1, op_, step};
-  const double share = join_.is_open() ? 1.0 / join_.runs_in_round()
-                                       : call.share_of(host_.replicas()) / accumulate_steps_;
-  return tables_[table].gather(host_, call, share);
+  const double share =
+      weights_.total() > 0 ? call.share_of(host_.replicas()) / weights_.total() : 0;
+  return tables_[table].gather(host_, call, share, weights_.own());
 }
 
 // A run that only accumulates keeps its own rows.
 void GradAllReduce::gather_rows(Operands& operands, int table, int64_t extra_row) {
   Tensors rows = operands.all();
-  tables_[table].add(rows);
+  tables_[table].add(rows, weights_.factor());
   if (is_due()) {
     join_.announce(call_for(Call::Kind::kJoin, table));
     rows = gather_table(table, steps_.count());
@@ -140,19 +202,24 @@ void GradAllReduce::gather_rows(Operands& operands, int table, int64_t extra_row
 void GradAllReduce::end_step(Operands& watched) {
   if (is_due() && drift_.follows_updates()) drift_.note_update(watched.all());
   if (is_due() && compressor_) compressor_->end_step(std::exchange(is_spoiled_, false));
+  if (is_due()) {
+    weights_.share();  // also if no bucket has asked for it
+    end_update();
+  }
   steps_.close();
 }
 
 void GradAllReduce::finish_join(Operands& variables) {
   steps_.require_closed();
-  join_.serve(
+  const int runs_left = join_.serve(
       steps_.count() % accumulate_steps_,
       [&](const Call& call) { gather_table(call.bucket, call.step); },
       [&](const Call& call, const Tensor& part) {
-        if (call.bucket < 0) return;
-        buckets_.at(call.bucket).accumulator->finish({part}, accumulate_steps_);
-        join_.weigh(call.dtype, buffer_over({part}));
+        if (weights_.total() == 0) return 0.0;
+        buckets_.at(call.bucket).accumulator->finish({part}, 0, weights_.total());
+        return weights_.own();
       });
+  if (runs_left == 0) end_update();
   leave_join(variables.all());
 }
 

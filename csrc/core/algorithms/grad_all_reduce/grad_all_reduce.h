@@ -2,20 +2,22 @@
 
 #include <set>
 
+#include "core/algorithms/grad_all_reduce/batch_norms.h"
+#include "core/algorithms/grad_all_reduce/weights.h"
 #include "core/collectives/gather.h"
-#include "core/replica/replica.h"
 
 namespace pdc {
 
 // Averages gradients, bucket by bucket, in every run that updates. The others only add them up.
 class GradAllReduce : public Algorithm {
  public:
-  GradAllReduce(Replica& replica, const Spec& spec);
+  // With `asks_for_weights`, share() serves on any device.
+  GradAllReduce(Replica& replica, const Spec& spec, bool asks_for_weights = false);
 
   bool update_is_due(bool by_optimizer) override {
     return is_due() && !(by_optimizer && replaces_optimizer());
   }
-  std::string sums(int bucket) override { return buckets_.at(bucket).accumulator->sums(); }
+  std::string sums(int bucket) override;
   void resume(const std::vector<std::string_view>& sums) override;
 
  protected:
@@ -39,8 +41,13 @@ class GradAllReduce : public Algorithm {
   void heed_samples();
 
   bool is_due() const { return steps_.count() % accumulate_steps_ == 0; }
-  // Returns whether this run updates. The gradients are then the mean over its runs.
+  // Returns whether this run updates. The gradients are then the mean over its runs, and are to be
+  // averaged with weight().
   bool accumulate(int bucket, const Tensors& gradients);
+  double share() { return weights_.share(); }
+  Group::Weight weight() const {
+    return weights_.asks() || op_ == Op::kSum ? Group::Weight() : weights_.own();
+  }
   void send(int bucket, Tensors gradients);
   Call call_for(Call::Kind kind, int bucket = -1) const { return steps_.call(kind, bucket, op_); }
   Group::Waiting waiting_for(size_t bucket) const {
@@ -52,6 +59,11 @@ class GradAllReduce : public Algorithm {
   bool is_spoiled_ = false;  // by something that is not finite, and does not pass the codec
 
  private:
+  // The count is the product of those that it has, which come in this order.
+  void weigh(Operands& count, bool has_value, bool has_size);
+  void seed(Operands& gradients) { device_.scale(gradients.all(), weights_.seed()); }
+  // For those that a division by a count of 0 has spoiled.
+  void clear_if_no_data(Operands& gradients);
   void follow_loss_scale(Operands& scale_and_unit);
   void gather_rows(Operands& rows, int table, int64_t extra_row);
   void end_step(Operands& watched);
@@ -60,9 +72,13 @@ class GradAllReduce : public Algorithm {
   bool compresses() { return is_due() && compressor_ && compressor_->is_warm(); }
   void finish_transfer(int bucket);
   Tensors gather_table(int table, uint64_t step);
+  void note_weight(double count);
+  void end_update();
   void change_sums(const std::function<std::string(int bucket)>& new_sums);
 
   const Op op_;
+  Weights weights_;
+  BatchNorms batch_norms_;
   std::map<int, SparseRows> tables_;
   std::set<int> under_way_;  // buckets
 };

@@ -76,7 +76,7 @@ void ShardedOptimizer::start(Operands& gradients, int bucket, bool reuse_memory)
   cut.gradients = gradients.lend(bucket, gradients.size(), reuse_memory);
   if (!accumulate(bucket, cut.gradients)) return;
   cut.ticket = group_.reduce_scatter(call_on(Call::Kind::kReduceScatter, bucket, cut.gradients),
-                                     cut.gradients, cut.stride, waiting_for(bucket));
+                                     cut.gradients, cut.stride, waiting_for(bucket), weight());
 }
 
 void ShardedOptimizer::share_norms(Operands& norms) {
