@@ -3,8 +3,9 @@
 import paddle
 import pytest
 from paddle import nn
+from plan.weight_cases import FOUND, MEETINGS, NOT_FOUND, fed
 from plans import check, refusal, without
-from splits import features, floats, ignoring, masked, token_losses
+from splits import features, masked
 from training import ON_PAPER, Training
 
 from paddle_collective.transpiler import (
@@ -14,105 +15,11 @@ from paddle_collective.transpiler import (
     static,
 )
 
-SIZE, COUNT, NONE = "the size of the loss's mean", "the count that divides the loss", "1 for every"
 
-
-def over(guard):
-    def loss():
-        mask = floats("mask", 4)
-        return (token_losses() * mask).sum() / guard(mask.sum())
-
-    return loss
-
-
-def with_mask(combine):
-    return lambda: combine(token_losses(), floats("mask", 4))
-
-
-def fed():
-    return paddle.static.data("factor", [], "float32")
-
-
-def learned():
-    return paddle.create_parameter([], "float32")
-
-
-def penalised():
-    rows = floats("x", 8)
-    rows.stop_gradient = False
-    scores = nn.Linear(8, 1)(rows).tanh()
-    [slopes] = paddle.static.gradients(scores, rows)
-    return scores.mean() + (slopes * slopes).mean()
-
-
-def two_batches():
-    layer = nn.Linear(8, 1)
-    return layer(floats("x", 8)).tanh().mean() + layer(floats("other", 8)).tanh().mean()
-
-
-def two_heads():
-    hidden = features()
-    return 0.3 * token_losses(hidden).mean() + nn.Linear(4, 1)(hidden).tanh().sum(1).mean()
-
-
-def tokens_and_rows():
-    hidden = nn.Linear(3, 3)(paddle.static.data("sequence", [-1, -1, 3]))
-    return hidden.tanh().mean() + hidden.sum(1).tanh().mean()
-
-
-FOUND = {
-    "a mean": (lambda: token_losses().mean(), SIZE),
-    "a mean of sums": (lambda: token_losses().sum(1).mean(), SIZE),
-    "a sum of means": (lambda: token_losses().mean(0).sum(), SIZE),
-    "each row over its own count": (
-        with_mask(lambda x, m: ((x * m).sum(1) / m.sum(1)).mean()),
-        SIZE,
-    ),
-    "constant and learned factors": (
-        lambda: -2 * token_losses().mean() * learned().exp() + learned(),
-        SIZE,
-    ),
-    "two heads": (two_heads, SIZE),
-    "a gradient penalty": (penalised, SIZE),
-    "over the rows": (with_mask(lambda x, _: x.sum() / paddle.shape(x)[0].astype(x.dtype)), COUNT),
-    "over the values": (with_mask(lambda x, _: x.sum() / x.numel().astype(x.dtype)), COUNT),
-    "a mask": (masked, COUNT),
-    "ignored labels": (ignoring, COUNT),
-    "plus a test": (over(lambda c: c + (c == 0).astype(c.dtype)), COUNT),
-    "plus epsilon": (over(lambda c: c + 1e-8), COUNT),
-    "clipped": (over(lambda c: c.clip(min=1)), COUNT),
-    "a maximum with 1": (over(lambda c: paddle.maximum(c, paddle.ones([]))), COUNT),
-    "where": (over(lambda c: paddle.where(c > 0, c, paddle.ones([]))), COUNT),
-    "a reciprocal": (with_mask(lambda x, m: (x * m).sum() * (1 / m.sum())), COUNT),
-    "a power": (with_mask(lambda x, m: (x * m).sum() * m.sum() ** -1), COUNT),
-    "a mean over a mean": (with_mask(lambda x, m: (x * m).mean() / m.mean()), COUNT),
-    "divided first": (with_mask(lambda x, m: (x * m / m.sum()).sum()), COUNT),
-    "one mask twice": (
-        with_mask(lambda x, m: (x * m).sum() / m.sum() + (x.tanh() * m).sum() / m.sum()),
-        COUNT,
-    ),
-}
-NOT_FOUND = {
-    "a sum": (lambda: token_losses().sum(), "a plain sum"),
-    "a sum of each row's mean": (lambda: token_losses().mean(1).sum(), "a plain sum"),
-    "a fed factor": (lambda: token_losses().mean() * fed(), "the feed `factor`"),
-    "a fed factor inside": (with_mask(lambda x, _: (x * fed()).mean()), "the feed `factor`"),
-    "over a maximum": (with_mask(lambda x, m: x.sum() / m.max()), "`max`"),
-    "a root": (lambda: token_losses().mean().sqrt(), "`sqrt`"),
-    "two counts": (with_mask(lambda x, m: x.mean() + (x * m).sum() / m.sum()), "static.all_reduce"),
-    "a count for each class": (
-        with_mask(lambda x, m: ((x * m).sum(0) / m.sum(0)).mean()),
-        "`divide`",
-    ),
-    "two batches": (two_batches, "static.all_reduce"),
-    "tokens and rows": (tokens_and_rows, "static.all_reduce"),
-}
-MEETINGS = {
-    "centred": (lambda: token_losses((rows := features()) - rows.mean(0)).mean(), "`mean` sees"),
-    "a softmax over rows": (lambda: nn.functional.softmax(features(), 0).log().mean(), "`softmax`"),
-    "pairs": (lambda: paddle.matmul(rows := features(), rows.T).exp().mean(), "`matmul` sees"),
-    "BatchNorm": (lambda: token_losses(nn.BatchNorm1D(4)(features())).mean(), "sync_batch_norm"),
-}
+@pytest.fixture(autouse=True)
+def _under_a_launcher(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINER_ID", "0")
+    monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", ON_PAPER["endpoints"])
 
 
 def explained(model, **options):
@@ -128,12 +35,18 @@ def test_the_count_is_found(model, weight):
 @pytest.mark.parametrize(("model", "reason"), NOT_FOUND.values(), ids=list(NOT_FOUND))
 def test_any_other_loss_has_a_weight_of_1_and_a_reason(model, reason):
     text = explained(model)
-    assert f"weight       {NONE}" in text and reason in text.partition("unlike one process")[2]
+    assert (
+        "weight       1 for every run" in text and reason in text.partition("unlike one process")[2]
+    )
 
 
 @pytest.mark.parametrize(("model", "reason"), MEETINGS.values(), ids=list(MEETINGS))
 def test_an_op_that_looks_across_rows_is_named(model, reason):
     assert reason in explained(model).partition("unlike one process")[2]
+
+
+def test_the_recipe_does_not_reach_across_accumulated_runs():
+    assert "sees one run, not all" in explained(FOUND["the recipe"][0], accumulate_steps=2)
 
 
 def test_the_variable_gives_the_default_weight(monkeypatch):
@@ -176,9 +89,7 @@ def test_sync_batch_norm_is_refused_where_it_cannot_serve():
         GradAllReduce(sync_batch_norm="no")
 
 
-def test_the_verifier_finds_a_missing_allreduce_behind_a_collectives_gradient(monkeypatch):
-    monkeypatch.setenv("PADDLE_TRAINER_ID", "0")
-    monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", ON_PAPER["endpoints"])
+def test_the_verifier_finds_a_missing_allreduce_behind_a_collectives_gradient():
     names = "custom_op.pdc_all_reduce_start_", "custom_op.pdc_all_reduce_wait_"
 
     def model():

@@ -15,6 +15,7 @@ from ..ir import arithmetic
 from ..ir.arithmetic import Arithmetic, Does
 from ..ir.graph import Graph, Op, Var
 from .batch import Batch
+from .rows import Rows, sees_own_rows
 
 _MAX_TERMS = 64
 _DEPTH_COMPARED = 12
@@ -28,7 +29,7 @@ class Count:
     key: Hashable
     value: Var | None = field(default=None, compare=False)
     sized: Var | None = field(default=None, compare=False)
-    made_by: str = field(default="", compare=False)  # the op, if it is no count after all
+    objection: str = field(default="", compare=False)  # if it is no count after all
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Weight:
     count: Count | None = None
     number: float = 1  # if there is no count
     seeds: tuple[Op, ...] = ()
-    divisors: frozenset[Var] = frozenset()  # 0, or infinite, in a run with no data
+    uses_collectives: bool = False  # on the way to the loss
     obstacles: tuple[str, ...] = ()  # to one process's result
 
 
@@ -57,6 +58,7 @@ class _Value(NamedTuple):
 
 _ROWS = _Value(frozenset({_Term(False)}))
 _CONSTANT = _Value(frozenset(), frozenset())
+_SHARED = Count("any count's mean over ranks")
 
 
 def _product(*all_powers: Iterable[tuple[Count, int]]) -> _Powers:
@@ -79,7 +81,7 @@ def _counting(count: Count) -> _Value:
 
 
 def _is_count(powers: _Powers | None) -> bool:
-    return [(power, count.made_by) for count, power in powers or ()] == [(1, "")]
+    return [(power, count.objection) for count, power in powers or ()] == [(1, "")]
 
 
 def find_weight(graph: Graph, given: Any, is_synchronised: bool) -> Weight:
@@ -90,14 +92,18 @@ def find_weight(graph: Graph, given: Any, is_synchronised: bool) -> Weight:
     losses = [(seed, loss) for seed, loss in losses if seed not in inner]
     reader = _Reader(graph, losses)
     weight = _as_given(graph, given) or _of_terms(reader.terms_of_losses(), bool(losses))
-    obstacles = list(reader.batch.where_rows_meet(reader.scaling, is_synchronised))
+    obstacles = list(reader.rows.where_they_meet(reader.scaling, is_synchronised))
     if weight.count and reader.may_leave_out_rows(weight.count):
         obstacles.append(f"a run whose count is 0 is left out, even if its sum is not 0. {_RECIPE}")
+    if weight.source == "loss" and reader.distortions:
+        obstacles.append(
+            f"`{reader.distortions[0]}` changes each replica's count, not their sum. {_RECIPE}"
+        )
     return replace(
         weight,
         seeds=tuple(seed for seed, _ in losses),
-        divisors=frozenset(reader.divisors),
-        obstacles=(*weight.obstacles, *dict.fromkeys(obstacles)),
+        uses_collectives=any(op.is_static_collective for op in reader.batch.ops),
+        obstacles=tuple(dict.fromkeys((*weight.obstacles, *obstacles))),
     )
 
 
@@ -120,12 +126,15 @@ def _as_given(graph: Graph, given: Any) -> Weight | None:
 def _of_terms(terms: frozenset[_Term], has_loss: bool) -> Weight:
     all_powers = {each.powers for each in terms}
     counts = {count for powers in all_powers for count, _ in powers}
+    if has_loss and all_powers <= {frozenset({(_SHARED, -1)})}:
+        return Weight("none", "1 for every run, as this loss needs")
     if len(all_powers) == 1 and _is_count(_inverse(next(iter(all_powers)))):
         [count] = counts
         text = "the count that divides the loss" if count.value else "the size of the loss's mean"
         return Weight("loss", text, count)
-    if others := sorted(count.made_by for count in counts if count.made_by):
-        reason = f"the loss has a factor or a part from {others[0]} that is no count and no mean."
+    # Where a value comes from says more than the op that could not use it.
+    if found := [(not isinstance(c.key, Var), c.objection) for c in counts if c.objection]:
+        reason = min(found)[1]
     elif counts:
         reason = f"the loss's terms are not all divided by one count. {_RECIPE}"
     elif has_loss:
@@ -138,10 +147,8 @@ def _of_terms(terms: frozenset[_Term], has_loss: bool) -> Weight:
 class _Reader:
     def __init__(self, graph: Graph, losses: list[tuple[Op, Var]]) -> None:
         self._graph, self._losses, self.batch = graph, losses, Batch(graph, losses)
-        self.divisors, self.scaling = set[Var](), set[Op]()
-        # The factors of what is summed for each count, and those that rows are multiplied by.
-        self._counted: dict[Count, set[Var]] = {}
-        self._masks = set[Var]()
+        self.rows, self.scaling, self.distortions = Rows(graph, self.batch), set[Op](), list[str]()
+        self._counted: dict[Count, set[Var]] = {}  # the factors of what is summed for each
         self._values: dict[tuple[Var, Op | None], _Value] = {}  # with the op that has written it
         steps: dict[Op, Arithmetic | None] = {}
         wanted = {loss.maker_before(seed.index) for seed, loss in losses}
@@ -149,11 +156,12 @@ class _Reader:
             if op in wanted and not self.batch.data.isdisjoint(op.outputs):
                 steps[op] = step = arithmetic.read_arithmetic(graph, op)
                 wanted.update(var.maker_before(op.index) for var in (step.operands if step else ()))
+        data = self.batch.data
+        self._combining = [op for op in steps if sum(var in data for var in op.inputs) > 1]
         for op, step in reversed(steps.items()):
             value = step and self._evaluate(op, step)
             if value:
                 self._values.update(((var, op), value) for var in op.outputs)
-                self.divisors.update(op.outputs if value.factor and not value.terms else ())
 
     def terms_of_losses(self) -> frozenset[_Term]:
         values = (self._value(loss, seed.index) for seed, loss in self._losses)
@@ -164,7 +172,8 @@ class _Reader:
         if not (counted := self._counted.get(count, set()) & self.batch.data):
             return False
         end = len(self._graph.ops)
-        masks = {self._identity(var, end) for var in self._masks}
+        selectors = (arithmetic.selectors(self._graph, op) for op in self._combining)
+        masks = {self._identity(var, end) for var in set[Var]().union(*selectors)}
         return not any(
             self._identity(var, end) in masks or arithmetic.marks_ignored_labels(var)
             for var in counted
@@ -175,35 +184,44 @@ class _Reader:
         if var not in self.batch.data:
             return _CONSTANT
         if (value := self._values.get((var, maker))) is None:
-            value = self._unknown(var, maker) if self.batch.is_scalar(var) else _ROWS
+            has_rows = not self.batch.is_scalar(var) and var not in self.rows.pooled
+            value = _ROWS if has_rows else self._unknown(var, maker)
         if value.factor is None and self.batch.is_scalar(var):
-            rest = Count(var, made_by="the rest of it")  # named only if nothing else is
+            rest = _no_count((var,), "the rest of it")  # named only if nothing else is
             return value._replace(factor=frozenset({(rest, 1)}))
         return value
 
     def _unknown(self, var: Var, maker: Op | None) -> _Value:
-        origin = f"`{maker.type}`" if maker else f"the feed `{var.name}`"
-        powers = frozenset({(Count(var, made_by=origin), 1)})
-        return _Value(frozenset({_Term(True, powers)}), powers)
+        count = _no_count(var, f"`{maker.type}`" if maker else f"the feed `{var.name}`")
+        if not (is_scalar := self.batch.is_scalar(var)):
+            count = replace(count, objection=sees_own_rows(self.rows.pooled[var]))
+        powers = frozenset({(count, 1)})
+        return _Value(frozenset({_Term(True, powers)}), powers if is_scalar else None)
 
     def _evaluate(self, op: Op, step: Arithmetic) -> _Value | None:
         """None if the result is to be taken as it comes."""
         values = [self._value(var, op.index) for var in step.operands]
         data = [each for each in values if each != _CONSTANT]
         result, are_counts = op.outputs[0], all(_is_count(each.factor) for each in data)
-        if step.does in (Does.MULTIPLY, Does.FLOOR) and len(data) > 1:
-            for var in step.operands:
-                self._masks |= arithmetic.factors_of(self._graph, var, op.index)
+        if (
+            len(data) == 1
+            and are_counts
+            and data[0] != _counting(_SHARED)
+            and arithmetic.distorts(self._graph, op)
+        ):
+            self.distortions.append(op.type)
+            return _counting(Count(result, result))
         match step.does:
             case Does.SIZE:
                 return self._size(step, result)
             case Does.DIVIDED_SUM:
                 assert step.divisor
-                self.divisors.add(step.divisor)
                 key = tuple(self._identity(var, op.index) for var in step.operands)
                 return _Value(frozenset({_Term(True, frozenset({(Count(key, step.divisor), -1)}))}))
             case _ if not data:
                 return _CONSTANT
+            case Does.MEAN_OVER_RANKS:
+                return _counting(_SHARED) if are_counts else None
             case Does.COPY:
                 return data[0]
             case Does.SUM | Does.MEAN:
@@ -213,6 +231,8 @@ class _Reader:
             case Does.FLOOR:
                 return data[0] if are_counts and len(data) == 1 else None
             case Does.ADD if len(data) == 1:
+                return data[0]
+            case Does.ADD if all(each == _counting(_SHARED) for each in data):
                 return data[0]
             case Does.ADD if are_counts and self.batch.is_scalar(result):
                 return _counting(Count(frozenset(each.factor for each in data), result))
@@ -288,4 +308,9 @@ def _has_sum(value: _Value) -> bool:
 
 
 def _unusable(op: Op) -> _Powers:
-    return frozenset({(Count(op, made_by=f"`{op.type}`"), 1)})
+    return frozenset({(_no_count(op, f"`{op.type}`"), 1)})
+
+
+def _no_count(key: Hashable, origin: str) -> Count:
+    text = f"the loss has a factor or a part from {origin} that is no count and no mean."
+    return Count(key, objection=text)

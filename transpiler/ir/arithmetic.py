@@ -1,10 +1,14 @@
 """Paddle's ops as the arithmetic that leads from a batch's rows to its loss."""
 
 import enum
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...ops.communicator import REDUCTIONS
+from .axes import all_axes, combined_axes, measured_axis
 from .graph import Graph, Op, Var
+from .own_ops import STATIC_ALL_REDUCE
 from .paddle_ops import LINEAR
 
 
@@ -20,6 +24,7 @@ class Does(enum.Enum):
     MEAN = enum.auto()
     DIVIDED_SUM = enum.auto()  # a loss that sums its rows, and divides by a count of its own
     SIZE = enum.auto()
+    MEAN_OVER_RANKS = enum.auto()
 
 
 class Arithmetic(NamedTuple):
@@ -44,27 +49,16 @@ _PLAIN = {
     for name in names.split()
 }
 _REDUCTIONS = {"sum": Does.SUM, "mean": Does.MEAN, "mean_all": Does.MEAN}
-_SHAPES = ("shape", "shape64")
-# Their results are no data, whatever they are given.
-MEASURES = frozenset({*_SHAPES, "numel"})
-RESHAPES = frozenset({"reshape", "flatten", "flatten_contiguous_range"})
-# Their results' sizes are no fixed multiples of their operands'.
-RESIZES = frozenset(
-    {"concat", "masked_select", "nonzero", "unique", "unique_consecutive", "where_index"}
-)
-# These have as many rows as their index.
-GATHERS = frozenset({"gather", "gather_nd", "index_select"})
-# These look at other rows, if their axis is the batch's.
-_ALONG_AN_AXIS = frozenset(
-    {"amax", "amin", "argsort", "cumsum", "log_softmax", "logsumexp", "max", "mean", "min"}
-    | {"p_norm", "prod", "softmax", "sum", "topk", "top_k"}
-)
 # Two of these give the same values from the same operands and numbers.
 _COMPARABLE = frozenset(
     {"fill_constant", "full", "full_int_array", "gather_nd", "logical_and", "logical_not"}
+    | {"sequence_mask", "slice", "strided_slice"}
     | {name for name, does in _PLAIN.items() if does in (Does.COMPARE, Does.MULTIPLY)}
     | {"add", "subtract"}
 )
+_NUMBERS = ("axes", "bias", "ends", "maxlen", "scale", "starts", "strides", "value")
+# The most that is added only to guard against zero, and the least that Paddle passes for no limit.
+_EPSILON, _NO_LIMIT = 1e-4, 1e9
 
 
 def read_arithmetic(graph: Graph, op: Op) -> Arithmetic | None:
@@ -74,19 +68,18 @@ def read_arithmetic(graph: Graph, op: Op) -> Arithmetic | None:
             return Arithmetic(Does.COPY, graph.describe(op)[0]["x"])
         return Arithmetic(_PLAIN[op.type], op.inputs)
     if op.type in _REDUCTIONS:
-        axes = axes_of(graph, op)
+        axes = combined_axes(graph, op)
         return Arithmetic(_REDUCTIONS[op.type], graph.describe(op)[0]["x"], axes) if axes else None
     if op.type == "numel":
-        return Arithmetic(Does.SIZE, op.inputs, _all_axes(graph, op.inputs[0]))
+        return Arithmetic(Does.SIZE, op.inputs, all_axes(graph, op.inputs[0]))
+    if takes_mean_over_ranks(graph, op):
+        return Arithmetic(Does.MEAN_OVER_RANKS, graph.describe(op)[0]["x"])
     if op.type not in ("slice", "nll_loss", "pow", "elementwise_pow"):
         return None
     slots, settings = graph.describe(op)
     if op.type == "slice":
-        shape = slots["input"][0].maker_before(op.index)
-        if not (shape and shape.type in _SHAPES and settings.get("starts")):
-            return None
-        axes = _all_axes(graph, shape.inputs[0])
-        return Arithmetic(Does.SIZE, shape.inputs, (axes[settings["starts"][0]],)) if axes else None
+        measured = measured_axis(graph, op)
+        return Arithmetic(Does.SIZE, [measured[0]], measured[1:]) if measured else None
     if op.type == "nll_loss":
         if settings["reduction"] != "mean":
             return None
@@ -102,22 +95,32 @@ def read_arithmetic(graph: Graph, op: Op) -> Arithmetic | None:
     return Arithmetic(Does.INVERT, slots["x"]) if exponent == -1 else None
 
 
-def _all_axes(graph: Graph, var: Var) -> tuple[int, ...]:
-    type_ = graph.type_of(var)
-    return tuple(range(len(type_.shape) or 1)) if type_ else ()
+def takes_mean_over_ranks(graph: Graph, op: Op) -> bool:
+    return op.own is STATIC_ALL_REDUCE and graph.describe(op)[1]["op"] == REDUCTIONS["mean"]
 
 
-def axes_of(graph: Graph, op: Op) -> tuple[int, ...]:
-    """Along which it combines values; none if it does not, or if they are not known."""
-    if op.type not in _ALONG_AN_AXIS and op.type not in _REDUCTIONS:
-        return ()
-    slots, settings = graph.describe(op)
-    axes = _all_axes(graph, slots["x"][0])
-    given = settings.get("axis", settings.get("dim", None if slots.get("axis") else []))
-    if given == [] or any(map(settings.get, ("reduce_all", "asvector", "flatten"))):
-        return axes
-    listed = given if isinstance(given, list) else [given] if isinstance(given, int | float) else []
-    return tuple(sorted(axes[int(each)] for each in listed)) if axes else ()
+def distorts(graph: Graph, op: Op) -> bool:
+    """Whether an op that takes a count and constants changes more than a count of 0."""
+    if _PLAIN.get(op.type) not in (Does.ADD, Does.FLOOR) and op.type != "scale":
+        return False
+    settings = graph.describe(op)[1]
+    if op.type == "scale":
+        return bool(abs(settings["bias"]) > _EPSILON)
+    if op.type == "clip":
+        return bool((settings.get("min") or 0) > 1 or (settings.get("max") or math.inf) < _NO_LIMIT)
+    makers = filter(None, (var.maker_before(op.index) for var in op.inputs))
+    constants = (graph.describe(each)[1].get("value") or 0 for each in makers if not each.inputs)
+    limit = _EPSILON if _PLAIN[op.type] is Does.ADD else 1
+    return op.type != "where" and any(abs(each) > limit for each in constants)
+
+
+def selectors(graph: Graph, op: Op) -> set[Var]:
+    """Tensors that make what it takes from another count for nothing, where they are 0."""
+    if op.type not in ("masked_select", "multiply", "where"):
+        return set()
+    found = {each for var in op.inputs for each in factors_of(graph, var, op.index)}
+    tests = (w for var in found for w in var.writers if w.type in ("greater_than", "not_equal"))
+    return found | {each for w in tests for each in factors_of(graph, w.inputs[0], w.index)}
 
 
 def differentiated(graph: Graph) -> set[Var]:
@@ -131,7 +134,7 @@ def numbers_of(graph: Graph, op: Op) -> tuple[Any, ...] | None:
     if op.type not in _COMPARABLE:
         return None
     settings = graph.describe(op)[1]
-    return op.type, *(repr(settings.get(name)) for name in ("value", "scale", "bias"))
+    return op.type, *(repr(settings.get(name)) for name in _NUMBERS)
 
 
 def factors_of(graph: Graph, var: Var, index: int) -> set[Var]:
@@ -152,10 +155,6 @@ def marks_ignored_labels(mask: Var) -> bool:
     """Whether it compares the labels of a cross-entropy, which is 0 for those that it ignores."""
     labels = (var for op in mask.writers if op.type == "not_equal" for var in op.inputs)
     return any("cross_entropy" in op.type for var in labels for op in var.readers)
-
-
-def is_matrix_product(op: Op) -> bool:
-    return op.type == "matmul"
 
 
 def seeds(graph: Graph) -> Iterator[tuple[Op, Var]]:

@@ -44,6 +44,8 @@ def read_batch_norms(graph: Graph) -> list[BatchNorm]:
     for op in (each for outer in graph.ops for each in outer.walk() if "batch_norm" in each.type):
         if graph.ops[op.index] is not op:
             raise ValueError(f"one stands inside `{graph.ops[op.index].type}`")
+        if op.type == "batch_norm" and op.backward:
+            raise ValueError("one is recomputed in the backward pass")
         if op.type not in ("batch_norm", "batch_norm_grad"):
             raise ValueError(f"it has an op `{op.type}`")
     return [_read(graph, op) for op in graph.ops if uses_batch_statistics(graph, op)]

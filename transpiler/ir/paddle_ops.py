@@ -7,12 +7,12 @@ import paddle
 from .graph import Graph, Op, Var
 
 
-def _named(names: str) -> frozenset[str]:
+def named(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
 # Ops that may differ between ranks on the same inputs. Besides these, any op with a seed.
-VARYING = _named(
+VARYING = named(
     """bernoulli binomial dirichlet dropout exponential feed gumbel_softmax load load_combine
     multinomial pdc_static_all_to_all pdc_static_all_to_all_grad pdc_static_all_gather_grad
     pdc_static_all_reduce_grad pdc_static_broadcast_grad pdc_static_reduce_scatter
@@ -20,18 +20,18 @@ VARYING = _named(
     random randperm read read_file rrelu seed standard_gamma"""
 )
 # Quantization's, which keep statistics of the values that they see.
-RANGE_TRACKERS = _named(
+RANGE_TRACKERS = named(
     """fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max
     fake_quantize_range_abs_max moving_average_abs_max_scale quantize_linear"""
 )
-COLLECTIVES = _named("all_gather all_reduce broadcast")
+COLLECTIVES = named("all_gather all_reduce broadcast")
 # The mean may be taken before or after any of these. The backward pass itself uses them.
-LINEAR = _named(
+LINEAR = named(
     """add add_n assign cast concat flip reshape scale split split_with_num squeeze stack
     transpose unsqueeze"""
 )
 # These turn a gradient into a figure about it, such as the norm that clipping uses.
-SUMMARIES = _named(
+SUMMARIES = named(
     """all amax amin any frobenius_norm isfinite isinf isnan l1_norm max mean min p_norm shape
     shape64 squared_l2_norm sum"""
 )
@@ -39,13 +39,13 @@ UNSCALE, UPDATE_LOSS_SCALE = "check_finite_and_unscale", "update_loss_scaling"
 # These work in place on all gradients at once, and mix none with another.
 LOSS_SCALING = frozenset({UNSCALE, UPDATE_LOSS_SCALE})
 # Only their first input counts, even if their output is among the others.
-ASSIGNMENTS = _named("assign assign_out")
-SAVES = _named("save save_combine")
-PRODUCTS = _named("multiply")  # of each value
-MOMENTUM = _named("momentum merged_momentum")
+ASSIGNMENTS = named("assign assign_out")
+SAVES = named("save save_combine")
+PRODUCTS = named("multiply")  # of each value
+MOMENTUM = named("momentum merged_momentum")
 SUM, SQUARED_NORM, SCALE, SIGN, CONSTANT = "add_n", "squared_l2_norm", "scale", "sign", "full"
 # These attributes say where an op stands or runs, or are meant to differ between ranks.
-WITHOUT_EFFECT = _named("op_role origin_id place_type seed")
+WITHOUT_EFFECT = named("op_role origin_id place_type seed")
 
 _OPTIMIZERS = {"sgd": "sgd", "momentum": "momentum", "adam": "adam", "adamw": "adam"}
 # Their settings that we do not carry out, with the values that ask for nothing.

@@ -35,7 +35,7 @@ def _weighting(spec: Spec) -> Iterator[str]:
     if spec.batch_norms:
         yield f"  BatchNorm    over all replicas, in {count(len(spec.batch_norms), 'layer')}"
     obstacles = spec.weighting.obstacles
-    if spec.accumulate_steps > 1 and (spec.weighting.crosses or spec.batch_norms):
+    if spec.accumulate_steps > 1 and spec.weighting.looks_across:
         obstacles += ("what looks across replicas sees one run, not all that are accumulated.",)
     for obstacle in obstacles:
         yield f"  unlike one process: {obstacle}"

@@ -11,6 +11,7 @@ class Weighting(NamedTuple):
     source: str  # "loss", "given" or "none"
     number: float | None  # None if an op finds it. Ranks may differ in this
     crosses: bool  # whether gradients pass between replicas inside the backward pass
+    looks_across: bool  # whether the loss depends on other replicas' rows
     text: str
     obstacles: tuple[str, ...]  # to one process's result
 
@@ -36,7 +37,8 @@ def weighting_of(training: TrainingGraph) -> Weighting | None:
             "minimize(), and pass it as weight=; or pass weight=1 for a plain mean."
         )
     number = None if weight.count else weight.number
-    return Weighting(weight.source, number, crosses, weight.text, weight.obstacles)
+    across = crosses or weight.uses_collectives or bool(training.batch_norms)
+    return Weighting(weight.source, number, crosses, across, weight.text, weight.obstacles)
 
 
 def crossing_ops(training: TrainingGraph) -> list[Op]:

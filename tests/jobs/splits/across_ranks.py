@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import splits
 from jobs.checkpoints.checkpoints_ranks import load, save
-from jobs.splits.weights_ranks import job_size, joined
+from jobs.splits.weights_ranks import embedded_tokens, job_size, joined
 from paddle import distributed, nn
 from paddle.distributed import fleet
 from paddle.static import data
@@ -59,6 +59,12 @@ def masked_norms():
     return masked(normalised())
 
 
+def uncertain_norms():
+    """Where a rank has no token, the factor's gradient is 0 times NaN."""
+    doubt = nn.Linear(1, 1).weight.sum()
+    return masked_norms() * (-doubt).exp() + doubt
+
+
 @scenarios.add
 def batch_norm():
     found = {layout: synchronised(partial(with_norms, layout)) for layout in NORMS}
@@ -66,7 +72,9 @@ def batch_norm():
         found["no scale"] = synchronised(partial(with_norms, weight_attr=False, bias_attr=False))
     found["frozen"] = synchronised(partial(with_norms, use_global_stats=True))
     found["masked"] = synchronised(masked_norms)
+    found["a learned factor"] = synchronised(uncertain_norms)
     found["sharded"] = synchronised(masked_norms, "sgd", rewriter=ShardedOptimizer)
+    found["sparse"] = synchronised(lambda: masked(normalised() + embedded_tokens()), "sgd")
     found["codec"] = synchronised(masked_norms, compression=OneBit(100))
     found["join"] = joined(masked_norms, 1, (4, 3, 1, 0), sync_batch_norm=True)
 
@@ -175,7 +183,13 @@ def gathered_negatives():
         whole = partial(centred, lambda centre: centre)
         return compare(partial(centred, mean), cut=equal_cuts, whole=whole)
 
+    def of_a_scalar(add_up):
+        return add_up(splits.token_losses().sum()).log()
+
     found = {
+        "a scalar": compare(
+            partial(of_a_scalar, static.all_reduce), whole=partial(of_a_scalar, lambda x: x)
+        ),
         "plain": together(_gathered),
         "with BatchNorm": together(_gathered, True),
         "sharded": together(_gathered, True, rewriter=ShardedOptimizer),

@@ -178,10 +178,14 @@ def joined(model, runs, counts, optimizer="momentum", **options):
     return _against(training, model, batches, optimizer)
 
 
-def embedded():
+def embedded_tokens():
     table = nn.Embedding(models.VOCABULARY, 3, sparse=True)
     hidden = table(data("tokens", [-1, 4], "int64")).reshape([-1, 12])
-    return masked(nn.Linear(12, 4)(hidden))
+    return nn.Linear(12, 4)(hidden)
+
+
+def embedded():
+    return masked(embedded_tokens())
 
 
 @scenarios.add

@@ -1,5 +1,8 @@
 """Tells the algorithm what each run counts for. csrc/core has the rest, in weights.h."""
 
+from collections import defaultdict
+
+from ...analysis.roles import TrainingGraph
 from ...ir.graph import Var
 from ...ir.own_ops import OwnOp
 from ...plan.spec import Spec
@@ -30,14 +33,31 @@ def _seed(editor: Editor[Emitter]) -> None:
     assert weight
     for op in weight.seeds:
         editor.after(op).add(SEED, op.outputs)
-    crossing, from_others = set(crossing_ops(training)), set[Var]()
-    for op in training.graph.ops[weight.seeds[0].index :] if weight.seeds else ():
+    for index, own in _own_gradients(training).items():
+        if floats := [var for var in own if _is_float(editor, var)]:
+            editor.at(index).add(CLEAR_IF_NO_DATA, floats)
+
+
+def _own_gradients(training: TrainingGraph) -> dict[int, list[Var]]:
+    """Of this replica's loss alone, by where they meet others'. Without data they may be NaN."""
+    assert training.weight
+    crossing, from_others, own = set(crossing_ops(training)), set[Var](), set[Var]()
+    found, finished = defaultdict[int, list[Var]](list), defaultdict[int, list[Var]](list)
+    for gradient in training.gradients:
+        finished[gradient.ready].append(gradient.var)
+    for op in training.graph.ops[: max(finished)]:
+        given = [var for var in dict.fromkeys(op.inputs) if var in own]
         if op in crossing or not from_others.isdisjoint(op.inputs):
             from_others.update(op.outputs)
-        elif op.backward and not weight.divisors.isdisjoint(op.inputs):
-            spoiled = [var for var in op.outputs if var.readers and _is_float(editor, var)]
-            if spoiled:
-                editor.after(op).add(CLEAR_IF_NO_DATA, spoiled)
+            own.difference_update(op.outputs)
+            found[op.index] += given
+        elif any(var.sparse for var in op.outputs):
+            found[op.index] += given
+        elif given or op in training.weight.seeds:
+            own.update(op.outputs)
+        found[op.index + 1] += [var for var in finished[op.index + 1] if var in own]
+        own.difference_update(finished[op.index + 1])
+    return found
 
 
 def _is_float(editor: Editor[Emitter], var: Var) -> bool:
