@@ -83,13 +83,13 @@ def add_collective(
     if attributes["op"] == REDUCTIONS["mean"] and not given.is_float:
         raise TranspileError(f'op="mean" needs floats, not {given.dtype}. Cast x, or use "sum".')
     result = TensorType(given.dtype, _result_shape(type_, given.shape, cluster.size))
+
+    with ir.writing(main) as writer:
+        earlier = _handles_of_plans(writer)
     if not given.shape and not x.stop_gradient:  # Paddle 3 cannot infer a scalar gradient's type
         return add_collective(type_, x.reshape([1]), op, root, cluster).reshape(result.shape)
     if attributes["op"] not in (REDUCTIONS["sum"], REDUCTIONS["mean"]):
         type_ = own_ops.NONLINEAR[type_]
-
-    with ir.writing(main) as writer:
-        earlier = _handles_of_plans(writer)
     _join_at_startup(ir, cluster)
     if not x.stop_gradient:
         guard.watch()

@@ -121,5 +121,5 @@ TEST(a_host_sends_its_data_across_only_once) {
     std::vector<float> data(1000);
     communicator.run(mean_of(DType::kFloat32), Buffer(data.data(), 4000));
   });
-  CHECK(ranks.network.bytes_sent == 2 * (4000 + sizeof(Announcement)));
+  CHECK(ranks.network.bytes_sent == 2 * (4000 + kOpeningBytes));
 }

@@ -82,8 +82,8 @@ TEST(a_death_reaches_ranks_that_have_no_connection_to_it) {
   on_all(controls, 60, [](int, Channel& channel) { meet(channel); });
   controls[7].reset();
   Channel channel(controls[8], {});
-  channel.enter(channel.start({}), {});
   try {
+    channel.enter(channel.start({}), {});
     channel.take(6, Channel::kPlan);
     CHECK(false);
   } catch (const CommunicationError& error) {

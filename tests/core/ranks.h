@@ -12,6 +12,8 @@
 #include "core/collectives/communicator.h"
 
 inline int first_port = 0;
+// What a host sends before a collective's data: its call, and its weight.
+constexpr size_t kOpeningBytes = sizeof(pdc::Announcement) + sizeof(double);
 inline const pdc::Key kTestKey{"the key of these tests", "the tests"};
 
 // As strict as Gloo: nothing is buffered, so a send ends only when its receive has been posted.

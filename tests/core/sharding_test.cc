@@ -85,7 +85,7 @@ TEST(the_two_halves_send_what_one_allreduce_does) {
     };
     communicator.wait(communicator.start(call, work, Communicator::Waiting::kSoon));
   });
-  CHECK(ranks.network.bytes_sent == 2 * (4000 + 2 * sizeof(pdc::Announcement)));
+  CHECK(ranks.network.bytes_sent == 2 * (4000 + 2 * kOpeningBytes));
 }
 
 TEST(the_chosen_descent_gives_the_bits_of_the_portable_one) {

@@ -78,9 +78,10 @@ def words_of(program):
 
 def test_batch_norm_over_all_replicas():
     training = Training(lambda: paddle.nn.BatchNorm1D(8)(two_layers_of(x())).mean(), "sgd")
-    after = """BEGIN_STEP matmul matmul STATISTICS_START(0) batch_norm STATISTICS_FINISH(0)
-        WEIGH(0) mean SEED mean_grad CHANNEL_SUMS_START(0) batch_norm_grad CHANNEL_SUMS_FINISH(0)
-        matmul_grad matmul_grad ALL_REDUCE_START(0) ALL_REDUCE_WAIT(0) sgd sgd sgd sgd END_STEP"""
+    after = """BEGIN_STEP matmul matmul STATISTICS_START(0) batch_norm WEIGH(0) STATISTICS_FINISH(0)
+        mean SEED mean_grad CLEAR_IF_NO_DATA CHANNEL_SUMS_START(0) batch_norm_grad
+        CHANNEL_SUMS_FINISH(0) matmul_grad matmul_grad ALL_REDUCE_START(0) ALL_REDUCE_WAIT(0)
+        sgd sgd sgd sgd END_STEP"""
     assert words_of(training.transpile(ON_PAPER, sync_batch_norm=True).main) == after.split()
 
 

@@ -39,6 +39,7 @@ class Weight:
     count: Count | None = None
     number: float = 1  # if there is no count
     seeds: tuple[Op, ...] = ()
+    reads_means: bool = False  # whether the backward pass does. Those of no rows are NaN
     uses_collectives: bool = False  # on the way to the loss
     obstacles: tuple[str, ...] = ()  # to one process's result
 
@@ -102,6 +103,7 @@ def find_weight(graph: Graph, given: Any, is_synchronised: bool) -> Weight:
     return replace(
         weight,
         seeds=tuple(seed for seed, _ in losses),
+        reads_means=any(op.backward for var in reader.rows.pooled for op in var.readers),
         uses_collectives=any(op.is_static_collective for op in reader.batch.ops),
         obstacles=tuple(dict.fromkeys((*weight.obstacles, *obstacles))),
     )

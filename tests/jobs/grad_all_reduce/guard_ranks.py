@@ -244,8 +244,7 @@ def drifts_while_it_accumulates():
         training.set(WEIGHT, training.get(WEIGHT) * np.nan)
     message = outcome(lambda: training.train([0], runs=2))
     broadcast_parameters(training.plan, scope=training.scope)
-    before = training.parameters()
-    return message, before, training.train([0]).parameters()
+    return message, training.train([0]).parameters()
 
 
 def warming_up():

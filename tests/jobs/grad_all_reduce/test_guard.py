@@ -130,11 +130,10 @@ def test_an_average_of_a_detached_weight_sees_the_update_before_it(job):
 
 
 @ON_BOTH
-def test_gradients_that_were_accumulated_before_a_drift_count_as_zeros(job):
-    for message, before, after in job.of["drifts_while_it_accumulates"]:
-        assert "their gradients now count as zeros" in message
-        halfway = {name: (before[name] + job.alone["one step"][name]) / 2 for name in before}
-        assert error(after, halfway) <= 1e-10
+def test_gradients_that_were_accumulated_before_a_drift_are_left_out(job):
+    for message, after in job.of["drifts_while_it_accumulates"]:
+        assert "so they are left out of it" in message
+        assert error(after, job.alone["one step"]) <= 1e-10
 
 
 @ON_BOTH

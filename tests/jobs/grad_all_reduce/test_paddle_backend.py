@@ -38,6 +38,7 @@ def test_the_verifier_refuses_a_collective_on_another_ring(options, which):
     plan = Training().transpile(ON_PAPER, backend="paddle", **options).plan
     graph = adapter_for(plan.main_program).read(plan.main_program)
     collectives = [each for op in graph.ops for each in op.walk() if each.on_our_ring]
+    del collectives[0]  # that of the counts, without which the replicas still agree
     collectives[which].on_our_ring = False
     with pytest.raises(TranspileError, match="would drift apart"):
         verify(graph, plan.spec.state)
@@ -109,9 +110,9 @@ def check_legacy_programs(results, library, broadcast, all_reduce, all_gather):
         assert (job["rank"], job["nranks"], job["endpoints"]) == (1, 3, ",".join(ENDPOINTS))
         # Four parameters, their velocities, and the rate.
         assert [name for name, _ in rest] == [broadcast] * 9
-        step = all_gather if "trans_mode" in options else all_reduce
-        for ops, expected in ((main, step), (again, broadcast), (average, all_reduce)):
-            assert {name for name, attributes in ops if "ring_id" in attributes} == {expected}
+        step = {all_gather, all_reduce} if "trans_mode" in options else {all_reduce}  # and counts
+        for ops, expected in ((main, step), (again, {broadcast}), (average, {all_reduce})):
+            assert {name for name, attributes in ops if "ring_id" in attributes} == expected
         for name, attributes in startup + main + again + average:
             assert not name.startswith(("pdc_", "c_sync"))
             assert attributes.get("ring_id", RING) == RING

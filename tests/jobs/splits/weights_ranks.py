@@ -58,8 +58,16 @@ def plans(losses, names, **options):
     }
 
 
+def selected():
+    """The gradient of its factor is NaN where nothing is selected."""
+    losses = splits.token_losses().masked_select(floats("mask", 4) > 0)
+    return losses.mean() * nn.Linear(1, 1).weight.sum().exp()
+
+
 def on_other_backends():
     found = {"paddle": plans(LOSSES, ON_PADDLES_OPS, backend="paddle")}
+    if paddle.__version__ >= "3":  # 2.6 raises on the mean of nothing
+        found["paddle"]["selected", "plain"] = compare(selected, backend="paddle")
     found["paddle, bad weight"] = _bad_weight(-1.0, backend="paddle")
     found["paddle, no tokens"] = [_no_tokens(runs, backend="paddle") for runs in (1, 2)]
     return found

@@ -31,8 +31,8 @@ class Shares:
         is_double = any(bucket.dtype == "float64" for bucket in spec.buckets)
         self._type = TensorType("float64" if is_double else "float32", (1,))
         self._number = number = functools.partial(emit.writer.full, self._type)
-        # The gradient of an empty batch is finite. A branch would make the host wait for a device.
-        self._may_be_spoiled = not weight.count or weight.count.value is not None
+        # Only where a gradient can be NaN, since a branch makes the host wait for a device.
+        self._may_be_spoiled = bool(weight.reads_means or not weight.count or weight.count.value)
         count = number(weight.number)
         for part in (weight.count.value, weight.count.sized) if weight.count else ():
             if part and weight.count:

@@ -65,8 +65,9 @@ void GradAllReduce::begin_step(Operands& watched) {
       host_.channel().check_usable();
       change_sums([&](int bucket) { return std::string(sums(bucket).size(), 0); });
       for (auto& table : tables_) table.second.discard();
+      weights_.resume("", 0);
       throw CommunicationError(text(error.what(), " The earlier runs of this update may have used",
-                                    " the wrong weights, so their gradients now count as zeros."));
+                                    " the wrong weights, so they are left out of it."));
     }
   }
   steps_.set_count(step);
