@@ -24,18 +24,34 @@ struct AddUpChannels {
     product += value * deviation;
   }
 
+  // Where a channel's values lie in short runs, each place in a row has sums of its own.
+  [[gnu::always_inline]] void by_columns() const {
+    const auto [outer, count, inner] = channels;
+    const size_t width = count * inner;
+    std::vector<double> columns(3 * width);
+    double *const centre = columns.data(), *const sum = centre + width,
+                  *const product = sum + width;
+    for (size_t c = 0; c < count; ++c) std::fill_n(centre + c * inner, inner, centres[c]);
+    for (size_t row = 0; row < outer; ++row) {
+      for (size_t i = 0; i < width; ++i) add(row * width + i, centre[i], sum[i], product[i]);
+    }
+    for (size_t c = 0; c < count; ++c) {
+      sums[c] = std::accumulate(sum + c * inner, sum + (c + 1) * inner, 0.0);
+      products[c] = std::accumulate(product + c * inner, product + (c + 1) * inner, 0.0);
+    }
+  }
+
   [[gnu::always_inline]] void operator()() const {
     const auto [outer, count, inner] = channels;
-    for (size_t row = 0; inner == 1 && row < outer; ++row) {
-      for (size_t c = 0; c < count; ++c) add(row * count + c, centres[c], sums[c], products[c]);
-    }
-    for (size_t c = 0; inner > 1 && c < count; ++c) {
+    if (inner <= kChannelLanes) return by_columns();
+    for (size_t c = 0; c < count; ++c) {
       double own[kChannelLanes] = {}, own_products[kChannelLanes] = {};
       const double centre = centres[c];
       for (size_t row = 0; row < outer; ++row) {
         size_t at = (row * count + c) * inner;
         const size_t end = at + inner;
         for (; at + kChannelLanes <= end; at += kChannelLanes) {
+#pragma GCC unroll 1  // g++ would unroll it first, and then find nothing to vectorise
           for (size_t k = 0; k < kChannelLanes; ++k) add(at + k, centre, own[k], own_products[k]);
         }
         for (; at < end; ++at) add(at, centre, sums[c], products[c]);
