@@ -119,7 +119,7 @@ class SharedGradients(Reference):
         self.runs += 1
 
     def run_into_drift(self, feeds):
-        self._pending = [(count, _map(np.zeros_like, each)) for count, each in self._pending]
+        self._pending = []
 
     def begin_join(self):
         pass

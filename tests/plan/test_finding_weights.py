@@ -45,6 +45,11 @@ def test_an_op_that_looks_across_rows_is_named(model, reason):
     assert reason in explained(model).partition("unlike one process")[2]
 
 
+def test_the_axis_that_is_taken_for_the_batchs_is_named_where_two_could_be():
+    assert "the batch is the first -1 of `sequence`" in explained(FOUND["attention"][0])
+    assert "the batch is" not in explained(masked)
+
+
 def test_the_recipe_does_not_reach_across_accumulated_runs():
     assert "sees one run, not all" in explained(FOUND["the recipe"][0], accumulate_steps=2)
 

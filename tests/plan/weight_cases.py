@@ -88,6 +88,18 @@ def picked():
     return hidden.tanh().mean() + chosen.tanh().mean()
 
 
+def guarded(total, count, least):
+    return paddle.where(count > least, total / count, paddle.zeros_like(total))
+
+
+def labelled_twice():
+    rows, given, mask, loss = features(), indices("y", -1), floats("mask"), 0
+    for _ in range(2):
+        labels = paddle.where(mask > 0, given, paddle.zeros_like(given))
+        loss += nn.functional.cross_entropy(nn.Linear(4, 4)(rows), labels, ignore_index=0)
+    return loss
+
+
 def of_rows(function):
     return lambda: function(features())
 
@@ -131,6 +143,9 @@ FOUND = {
         with_mask(lambda x, m: (x * m).sum() / m.sum() + (x.tanh() * m).sum() / m.sum()),
         COUNT,
     ),
+    "a guarded quotient": (with_mask(lambda x, m: guarded((x * m).sum(), m.sum(), 0)), COUNT),
+    "shares of a mask": (with_mask(lambda x, m: (x * (m / m.sum())).sum()), COUNT),
+    "labels built twice": (labelled_twice, COUNT),
     "a shifted mask": (with_mask(lambda x, m: (x[:, 1:] * m[:, 1:]).sum() / m[:, 1:].sum()), COUNT),
     "selected": (with_mask(lambda x, m: x.masked_select(m > 0).sum() / m.sum()), COUNT),
     "zeroed": (with_mask(lambda x, m: paddle.where(m > 0, x, x * 0).sum() / m.sum()), COUNT),
@@ -143,6 +158,7 @@ FOUND = {
     "all rows": (of_rows(lambda x: gathered(x).exp().sum().log()), OWN),
 }
 NOT_FOUND = {
+    "a threshold": (with_mask(lambda x, m: guarded((x * m).sum(), m.sum(), 5)), "weight="),
     "a summed count": (over(static.all_reduce), "a plain sum"),
     "means compared": (of_rows(lambda x: x.mean(0).square().mean()), "`mean` sees"),
     "a Gram matrix": (

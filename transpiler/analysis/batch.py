@@ -32,12 +32,14 @@ class Batch:
         # What differs between replicas. All else is from parameters, constants and collectives.
         self.data = {var for var in graph.variables.values() if var.kind is Kind.FEED}
         for op in self.ops:
-            if op.varies or not (self.data.isdisjoint(op.inputs) or self._is_pooling(op)):
+            if op.varies or not (self.data.isdisjoint(op.inputs) or self._is_shared(op)):
                 self.data.update(v for v in op.outputs if v.kind is Kind.TEMPORARY)
         self._same: dict[_Size, _Size] = {}
 
-    def _is_pooling(self, op: Op) -> bool:
+    def _is_shared(self, op: Op) -> bool:
         """A scalar's mean over ranks is followed further, since it may stand for a count."""
+        if arithmetic.fills_a_scalar(self._graph, op):
+            return True
         if arithmetic.takes_mean_over_ranks(self._graph, op):
             return not self.is_scalar(self._graph.describe(op)[0]["x"][0])
         return op.is_static_collective

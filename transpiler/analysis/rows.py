@@ -19,6 +19,7 @@ class Rows:
         self._axis = {var: found[0] for var in feeds if (found := self._candidates(var))}
         if not is_open:
             self._axis = {var: axis for var, axis in self._axis.items() if axis == 0}
+        self.unclear_feed = min((v.name for v in feeds if len(batch.open_axes(v)) > 1), default="")
         # Figures about all rows, with the op that has made them so.
         self.pooled: dict[Var, str] = {}
         self._meetings: dict[Op, str] = {}

@@ -100,6 +100,8 @@ def find_weight(graph: Graph, given: Any, is_synchronised: bool) -> Weight:
         obstacles.append(
             f"`{reader.distortions[0]}` changes each replica's count, not their sum. {_RECIPE}"
         )
+    if unclear := reader.rows.unclear_feed:
+        weight = replace(weight, text=f"{weight.text}; the batch is the first -1 of `{unclear}`")
     return replace(
         weight,
         seeds=tuple(seed for seed, _ in losses),
@@ -229,9 +231,11 @@ class _Reader:
             case Does.SUM | Does.MEAN:
                 return self._reduce(op, step, data[0])
             case Does.COMPARE:  # as in c + (c == 0)
-                return _CONSTANT if are_counts else None
-            case Does.FLOOR:
-                return data[0] if are_counts and len(data) == 1 else None
+                is_guard = len(data) == 1 and arithmetic.largest_constant(self._graph, op) <= 1
+                return _CONSTANT if are_counts and is_guard else None
+            case Does.FLOOR:  # of a count, or as in where(c > 0, s / c, 0)
+                is_guard = are_counts or (arithmetic.chooses(op) and self.batch.is_scalar(result))
+                return data[0] if is_guard and len(data) == 1 else None
             case Does.ADD if len(data) == 1:
                 return data[0]
             case Does.ADD if all(each == _counting(_SHARED) for each in data):
@@ -315,4 +319,5 @@ def _unusable(op: Op) -> _Powers:
 
 def _no_count(key: Hashable, origin: str) -> Count:
     text = f"the loss has a factor or a part from {origin} that is no count and no mean."
+    text += " If the loss is a sum over a count, pass that as weight=."
     return Count(key, objection=text)

@@ -52,9 +52,9 @@ _REDUCTIONS = {"sum": Does.SUM, "mean": Does.MEAN, "mean_all": Does.MEAN}
 # Two of these give the same values from the same operands and numbers.
 _COMPARABLE = frozenset(
     {"fill_constant", "full", "full_int_array", "gather_nd", "logical_and", "logical_not"}
-    | {"sequence_mask", "slice", "strided_slice"}
+    | {"full_like", "logical_or", "sequence_mask", "slice", "strided_slice", "where"}
     | {name for name, does in _PLAIN.items() if does in (Does.COMPARE, Does.MULTIPLY)}
-    | {"add", "subtract"}
+    | {"add", "mod", "remainder", "subtract"}
 )
 _NUMBERS = ("axes", "bias", "ends", "maxlen", "scale", "starts", "strides", "value")
 # The most that is added only to guard against zero, and the least that Paddle passes for no limit.
@@ -108,10 +108,29 @@ def distorts(graph: Graph, op: Op) -> bool:
         return bool(abs(settings["bias"]) > _EPSILON)
     if op.type == "clip":
         return bool((settings.get("min") or 0) > 1 or (settings.get("max") or math.inf) < _NO_LIMIT)
-    makers = filter(None, (var.maker_before(op.index) for var in op.inputs))
-    constants = (graph.describe(each)[1].get("value") or 0 for each in makers if not each.inputs)
     limit = _EPSILON if _PLAIN[op.type] is Does.ADD else 1
-    return op.type != "where" and any(abs(each) > limit for each in constants)
+    return op.type != "where" and largest_constant(graph, op) > limit
+
+
+def largest_constant(graph: Graph, op: Op) -> float:
+    """Among its operands, without the sign."""
+    makers = filter(None, (var.maker_before(op.index) for var in op.inputs))
+    fills = (each for each in makers if not each.inputs or each.type == "full_like")
+    return max((abs(graph.describe(each)[1].get("value") or 0) for each in fills), default=0)
+
+
+def fills_a_scalar(graph: Graph, op: Op) -> bool:
+    """As `zeros_like` of a scalar does, which takes nothing from its operand."""
+    type_ = graph.type_of(op.outputs[0]) if op.type == "full_like" else None
+    return (
+        type_ is not None
+        and set(type_.shape) <= {1}
+        and graph.describe(op)[1].get("value") is not None
+    )
+
+
+def chooses(op: Op) -> bool:
+    return op.type == "where"
 
 
 def selectors(graph: Graph, op: Op) -> set[Var]:
@@ -146,6 +165,8 @@ def factors_of(graph: Graph, var: Var, index: int) -> set[Var]:
         if op and _PLAIN.get(op.type) in (Does.COPY, Does.MULTIPLY):
             step = read_arithmetic(graph, op)
             pending.update((each, op.index) for each in (step.operands if step else ()))
+        elif op and op.type == "divide":
+            pending.add((op.inputs[0], op.index))
         else:
             found.add(var)
     return found
