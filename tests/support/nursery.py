@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 _SET_CHILD_SUBREAPER = 36
 _lock = threading.Lock()
@@ -61,12 +62,29 @@ def _parent(python, settings, _brood):
     return subprocess.Popen([python, __file__], env=env, text=True, **pipes)
 
 
+def _fork():
+    """With all other threads stopped for good, by a signal whose handler never returns.
+
+    Paddle has one, and starts it again in each child, that takes a lock now and then. A child that
+    inherited that lock would hang at exit.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGUSR2, libc.pause)
+    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        while Path(f"/proc/self/task/{thread}/stat").read_text().rpartition(") ")[2][0] != "S":
+            time.sleep(0.001)
+        libc.tgkill(os.getpid(), int(thread), signal.SIGUSR2)
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+    return child
+
+
 def _serve():
     """Returns in each rank, with what to run."""
     for line in sys.stdin:
         reading, writing = os.pipe()
-        if (middle := os.fork()) == 0:
-            if (rank := os.fork()) == 0:
+        if (middle := _fork()) == 0:
+            if (rank := _fork()) == 0:
                 os.close(reading)
                 os.close(writing)
                 return json.loads(line)
