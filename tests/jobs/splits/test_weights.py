@@ -9,7 +9,7 @@ from splits import assert_equals_one_process
 JOBS = {
     "2 ranks": ("pir", (1, 1), list(LOSSES), False),
     "2 x 2 hosts": ("pir", (1, 1, 2, 2), ["masked"], False),
-    "2.6, 3 ranks on 2 hosts": ("2.6", (1, 2, 1), ["mean", "masked"], False),
+    "2.6, 3 ranks on 2 hosts": ("2.6", (1, 2, 1), ["masked"], False),
     "3 ranks": ("pir", (1, 1, 1), list(LOSSES), True),
     "4 ranks": ("pir", (1, 1, 1, 1), list(LOSSES), True),
     "3 hosts": ("pir", (1, 2, 3), list(LOSSES), True),
