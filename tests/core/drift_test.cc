@@ -48,9 +48,9 @@ TEST(a_changed_tensor_stops_the_next_update_on_every_replica_until_it_is_broadca
       }
       CHECK(own.weight == before);
       own.run("broadcast", {over(own.weight, DType::kFloat32)}, 0);
-      // Runs that came before the error count as zeros.
+      // Runs that came before the error are left out.
       CHECK(own.failure_of_update().empty());
-      CHECK(own.weight == std::vector<float>(1000, 6 + 1.0 / runs));
+      CHECK(own.weight == std::vector<float>(1000, 7));
     });
   }
 }
