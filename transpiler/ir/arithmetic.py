@@ -109,7 +109,7 @@ def distorts(graph: Graph, op: Op) -> bool:
     if op.type == "clip":
         return bool((settings.get("min") or 0) > 1 or (settings.get("max") or math.inf) < _NO_LIMIT)
     limit = _EPSILON if _PLAIN[op.type] is Does.ADD else 1
-    return op.type != "where" and largest_constant(graph, op) > limit
+    return not chooses(op) and largest_constant(graph, op) > limit
 
 
 def largest_constant(graph: Graph, op: Op) -> float:

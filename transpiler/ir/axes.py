@@ -57,7 +57,7 @@ def combined_axes(graph: Graph, op: Op) -> tuple[int, ...]:
     if op.type in ("slice", "strided_slice"):
         # Bounds that are computed usually part two batches that were joined.
         slots, settings = graph.describe(op)
-        is_fixed = len(op.inputs) == 1 or all(not v.writers[0].inputs for v in _bounds(op, slots))
+        is_fixed = all(not v.writers[0].inputs for v in _bounds(op, slots))
         return tuple(settings["axes"]) if is_fixed else ()
     if op.type not in _ALONG_AN_AXIS:
         return ()
@@ -113,8 +113,8 @@ def axis_in_result(graph: Graph, op: Op, operand: Var, axis: int) -> set[int | N
         given, _, result = settings["equation"].replace(" ", "").partition("->")
         if "." in given or not result or len(given.split(",")) != len(op.inputs):
             return set()
-        named = zip(op.inputs, given.split(","), strict=True)
-        letters = (its[axis] for var, its in named if var is operand)
+        pairs = zip(op.inputs, given.split(","), strict=True)
+        letters = (its[axis] for var, its in pairs if var is operand)
         return {result.index(each) - len(result) if each in result else None for each in letters}
     found = set[int | None]()
     for name, other, kept in (("x", "y", -2), ("y", "x", -1)):
