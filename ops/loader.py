@@ -66,6 +66,7 @@ def shim_recipe() -> Recipe:
         # As one file, because most of the time goes into Paddle's headers.
         *(word for file in sorted(SOURCES.glob("paddle/*.cc")) for word in ("-include", str(file))),
         *("-xc++", os.devnull, *linking),
+        *(["-DPDC_HAS_ONEDNN", "-l:libdnnl.so.3"] if has_onednn() else []),
     ]
     return Recipe(
         "shim",
@@ -76,6 +77,12 @@ def shim_recipe() -> Recipe:
         "while it is made",
         needs="g++ 9 or later, or clang with its libstdc++; set CXX to choose one",
     )
+
+
+def has_onednn() -> bool:
+    import paddle
+
+    return (Path(paddle.__file__).parent / "libs/libdnnl.so.3").exists()
 
 
 def warning_arguments() -> list[str]:

@@ -1,4 +1,4 @@
-"""The backend, the timeout, the weight and the threads, from arguments or from the environment."""
+"""The backend, timeout, weight, tuning and threads, from arguments or from the environment."""
 
 import math
 import os
@@ -34,6 +34,15 @@ def choose_weight(weight: object) -> float | None:
         return None
     allowed = "from 0 to 1e15" + (", or a scalar of the program" if weight is not None else "")
     return real_number(source, typed, allowed, lambda number: 0 <= number <= MAX_WEIGHT)
+
+
+def wants_tuning() -> bool:
+    source, typed = _given("tune", None, "1")
+    words = dict.fromkeys(["1", "true", "on", "yes", ""], True)
+    words |= dict.fromkeys(["0", "false", "off", "no"], False)
+    if (wanted := words.get(str(typed).strip().lower())) is None:
+        raise ValueError(f"{source} must be 0 or 1, not {typed!r}.")
+    return wanted
 
 
 def real_number(name: str, typed: object, allowed: str, check: Callable[[float], bool]) -> float:

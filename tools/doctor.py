@@ -50,6 +50,7 @@ def _findings(timeout: float) -> Iterator[Finding]:
             yield installation.check_compiler(facts.shim)
             yield installation.check_cache("cache", facts.shim)
         yield from cuda.check_all(facts)
+        yield from (Finding(*each) for each in facts.tuning.items())
     yield host.check_simd()
     yield host.check_shared_memory()
     yield host.describe_dev_shm()

@@ -22,11 +22,32 @@ namespace {
 
 namespace transport = gloo::transport;
 
+// Gloo's thread spins on a readable socket for as long as another holds that pair's lock. With no
+// core to spare it does so in that thread's place, until the scheduler's next tick. So it sleeps.
+class Patience : public transport::tcp::Handler {
+ public:
+  explicit Patience(std::shared_ptr<std::timed_mutex> posting) : posting_(std::move(posting)) {}
+
+  // The registration outlives the second descriptor, and ends with the connection.
+  void watch(transport::tcp::Device& device, int socket) {
+    const Fd second([&] { return fcntl(socket, F_DUPFD_CLOEXEC, 0); });
+    device.registerDescriptor(checked(second.get(), "duplicate a socket"), EPOLLIN | EPOLLET, this);
+  }
+
+ private:
+  // Not for long: a send that fails waits for this thread.
+  void handleEvents(int) override {
+    std::unique_lock lock(*posting_, std::chrono::milliseconds(2));
+  }
+
+  const std::shared_ptr<std::timed_mutex> posting_;
+};
+
 // The real device, and a way to the pairs that Gloo makes on it.
 class OpenDevice : public transport::Device {
  public:
-  explicit OpenDevice(const std::string& address)
-      : real_(phi::distributed::CreateDeviceForHostname(address)) {}
+  OpenDevice(const std::string& address, std::shared_ptr<std::timed_mutex> posting)
+      : patience_(std::move(posting)), real_(phi::distributed::CreateDeviceForHostname(address)) {}
 
   std::string str() const override { return real_->str(); }
   const std::string& getPCIBusID() const override { return real_->getPCIBusID(); }
@@ -39,11 +60,13 @@ class OpenDevice : public transport::Device {
   }
 
   transport::tcp::Device& real() { return static_cast<transport::tcp::Device&>(*real_); }
+  void watch(int socket) { patience_.watch(real(), socket); }
   transport::tcp::Pair& pair(int member) {
     return static_cast<transport::tcp::Pair&>(*context_.lock()->getPair(member));
   }
 
  private:
+  Patience patience_;
   const std::shared_ptr<transport::Device> real_;
   std::weak_ptr<transport::Context> context_;
 };
@@ -128,6 +151,7 @@ class HandOver : public phi::distributed::Store {
     const Fd socket = std::move(sockets_[member]);
     checked(dup3(socket.get(), listener, O_CLOEXEC), "hand a connection to Gloo");
     device_.pair(member).handleConnected();
+    device_.watch(listener);
   }
 
   OpenDevice& device_;
@@ -137,8 +161,9 @@ class HandOver : public phi::distributed::Store {
 
 }  // namespace
 
-std::unique_ptr<phi::distributed::GlooCommContext> connect_context(const TransportSetup& setup) {
-  const auto device = std::make_shared<OpenDevice>(setup.address);
+std::unique_ptr<phi::distributed::GlooCommContext> connect_context(
+    const TransportSetup& setup, std::shared_ptr<std::timed_mutex> posting) {
+  const auto device = std::make_shared<OpenDevice>(setup.address, std::move(posting));
   const auto store = std::make_shared<phi::distributed::GlooStore>(
       std::make_shared<HandOver>(*device, connect_pairs(setup, setup.size - 1)));
   std::unique_ptr<phi::distributed::GlooCommContext> context;

@@ -31,16 +31,19 @@ gloo::Context& inside(GlooCommContext& context) { return *(context.*context_memb
 
 class GlooTransport : public Transport {
  public:
-  explicit GlooTransport(const TransportSetup& setup) : paddle_context_(connect_context(setup)) {}
+  explicit GlooTransport(const TransportSetup& setup)
+      : paddle_context_(connect_context(setup, posting_)) {}
 
   std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
     auto transfer = std::make_unique<GlooTransfer>(*this, const_cast<void*>(data), bytes, true);
+    std::lock_guard lock(*posting_);
     transfer->buffer().send(to, tag, 0, bytes);
     return transfer;
   }
 
   std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) override {
     auto transfer = std::make_unique<GlooTransfer>(*this, data, bytes, false);
+    std::lock_guard lock(*posting_);
     transfer->buffer().recv(from, tag, 0, bytes);
     return transfer;
   }
@@ -96,6 +99,7 @@ class GlooTransport : public Transport {
     std::call_once(closed_, [this] { context().closeConnections(); });
   }
 
+  const std::shared_ptr<std::timed_mutex> posting_ = std::make_shared<std::timed_mutex>();
   const std::unique_ptr<GlooCommContext> paddle_context_;
   std::once_flag closed_;
   std::mutex mutex_;

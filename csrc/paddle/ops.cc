@@ -1,6 +1,7 @@
 // The ops of a transpiled program. Each takes the handle in place: it finds the replica, and it is
 // the token that makes Paddle's executor run these ops in program order.
 #include "core/control/handles.h"
+#include "core/replica/fused_update.h"
 #include "core/replica/plans.h"
 #include "gloo_transport.h"
 #include "op_tools.h"
@@ -62,6 +63,18 @@ paddle::KernelFunc kernel_with(int numbers) {
   return kernels[numbers];
 }
 
+// In a program that was left as it was, the handle is 0.
+void fused_update(Tensor& handle, Tensors& tensors, const std::vector<std::string>& names,
+                  const std::vector<float>& settings, const std::vector<int>& places) {
+  reporting([&] {
+    pdc::Tensors operands;
+    operands.reserve(tensors.size());
+    for (const Tensor& each : tensors) operands.push_back(pdc::core_tensor(each));
+    const auto replica = number_in(handle) == 0 ? nullptr : pdc::find_replica(number_in(handle));
+    pdc::update_fused({names, settings, places}, operands, replica.get());
+  });
+}
+
 // Holds back the readers of a tensor until our earlier ops have run.
 void fence(Tensor& /*handle*/, Tensor& /*held*/) {}
 
@@ -100,6 +113,14 @@ PD_BUILD_OP(pdc_comm_init)
     .SetKernelFn(PD_KERNEL(comm_init))
     .SetInferShapeFn(pdc::one_value)
     .SetInferDtypeFn(pdc::of_type<phi::DataType::INT64>);
+
+PD_BUILD_OP(pdc_fused_update)
+    .Inputs({"Handle", paddle::Vec("X")})
+    .Outputs({"HandleOut", paddle::Vec("Out")})
+    .Attrs({"names: std::vector<std::string>", "settings: std::vector<float>",
+            "places: std::vector<int>"})
+    .SetInplaceMap({{"Handle", "HandleOut"}, {paddle::Vec("X"), paddle::Vec("Out")}})
+    .SetKernelFn(PD_KERNEL(fused_update));
 
 PD_BUILD_OP(pdc_fence)
     .Inputs({"Handle", "X"})

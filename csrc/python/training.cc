@@ -83,6 +83,9 @@ void define_training(nanobind::module_& module) {
   module.def("codec_pieces", &pieces_of);
   module.def("gather_between_steps", &gather_between_steps);
   module.def("steps_begun", [](int64_t handle) { return find_replica(handle)->steps().count(); });
+  module.def("was_set", [](int64_t handle, size_t variable, const nanobind::bytes& values) {
+    return find_replica(handle)->drift().was_set(variable, values.c_str(), values.size());
+  });
   module.def("note_feed", &note_feed);
   module.def("expect_changes",
              [](int64_t handle) { find_replica(handle)->algorithm().expect_changes(); });

@@ -65,6 +65,7 @@ class Program {
     return Fields{{"algorithm", "grad_all_reduce"},
                   {"accumulate_steps", 1},
                   {"adds_up", false},
+                  {"tables", pdc::Spec::List()},
                   {"weighting", Fields{{"source", "none"}, {"number", 1}, {"crosses", false}}},
                   {"batch_norms", pdc::Spec::List()},
                   {"packing", pdc::Spec()}} |

@@ -3,10 +3,9 @@
 import mmap
 import os
 import platform
-import re
 import shutil
-from pathlib import Path
 
+from ...ops.process import processor
 from .finding import Finding, failure
 
 _TRIAL_BYTES = 1 << 20
@@ -14,11 +13,9 @@ _TRIAL_BYTES = 1 << 20
 
 def check_simd() -> Finding:
     """The flag by which csrc/core/kernels/avx2.h chooses. All kernels give the same bits."""
-    try:
-        described = Path("/proc/cpuinfo").read_text(errors="replace")
-    except OSError as error:
-        return Finding("SIMD", f"unknown ({error}), and the kernels run on any processor")
-    if re.search(r"^flags.*\bavx2\b", described, re.MULTILINE):
+    if not (fields := processor()):
+        return Finding("SIMD", "unknown, and the kernels run on any processor")
+    if "avx2" in fields.get("flags", "").split():
         return Finding("SIMD", "AVX2")
     return Finding("SIMD", f"this {platform.machine()} has no AVX2, so the portable kernels run")
 

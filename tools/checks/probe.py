@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...ops import loader
+from ...ops.process import tune_process
 
 _SECONDS = 300  # a GPU build has 3 GB to load
 _ANSWER = "paddle-collective answers: "  # Paddle prints too
@@ -31,7 +32,8 @@ class Facts(NamedTuple):
     uses_pir: bool
     cuda: str | None  # the version that Paddle was built for
     gpus: list[str]
-    bad_variables: list[str]  # why a library is None
+    bad_variables: list[str]  # why a library is None, or nothing is tuned
+    tuning: dict[str, str]  # what transpile() would do to its process
     shim: Library | None
     gpu_library: Library | None
 
@@ -81,6 +83,11 @@ def _facts() -> Facts:
             return None
         return Library(str(loader.cached_path(recipe)), recipe.compiler, recipe.missing)
 
+    try:
+        tuning = tune_process()
+    except ValueError as error:
+        bad_variables.append(str(error))
+        tuning = {}
     paddle.enable_static()
     cuda = paddle.device.cuda
     return Facts(
@@ -89,6 +96,7 @@ def _facts() -> Facts:
         paddle.version.cuda() if paddle.is_compiled_with_cuda() else None,
         [cuda.get_device_name(gpu) for gpu in range(cuda.device_count())],
         bad_variables,
+        tuning,
         library(loader.shim_recipe),
         library(gpu_recipe),
     )

@@ -7,13 +7,23 @@ from pathlib import Path
 
 from ...ops import key
 from ...ops.cost_model import CostModel
-from ...ops.settings import choose_backend, choose_timeout
+from ...ops.settings import choose_backend, choose_timeout, choose_weight
 from .finding import Finding, failure
 from .installation import obstacle_to_writing
 
 _PREFIX = "PADDLE_COLLECTIVE_"
 _KNOWN = [
-    _PREFIX + name for name in ("BACKEND", "TIMEOUT", "TIMELINE", "PROFILE", "CACHE", "CUDA_ARCHS")
+    _PREFIX + name
+    for name in (
+        "BACKEND",
+        "TIMEOUT",
+        "TIMELINE",
+        "PROFILE",
+        "CACHE",
+        "CUDA_ARCHS",
+        "TUNE",
+        "WEIGHT",
+    )
 ] + [key.VARIABLE]
 
 
@@ -22,6 +32,7 @@ def check_all(faults_of_builds: list[str]) -> list[Finding]:
     readers: list[Callable[[], object]] = [
         lambda: choose_backend(None),
         lambda: choose_timeout(None),
+        lambda: choose_weight(None),
         CostModel.from_env,
     ]
     for read in readers:

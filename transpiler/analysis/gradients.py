@@ -167,7 +167,7 @@ def _choose(
     inner: set[Op],
     backward_end: int,
 ) -> Var:
-    possible = [var for var in places if var not in own and _fits(graph, parameter, var)]
+    possible = [var for var in places if var not in own and has_type_of(graph, parameter, var)]
     fitting = [var for var in possible if inner.isdisjoint(var.readers)]
     fitting = fitting or [var for var in possible if _can_be_averaged_late(var, inner)]
     if not fitting:
@@ -193,7 +193,7 @@ def _can_be_averaged_late(var: Var, inner: set[Op]) -> bool:
     )
 
 
-def _fits(graph: Graph, parameter: Var, var: Var) -> bool:
+def has_type_of(graph: Graph, parameter: Var, var: Var) -> bool:
     wanted, found = graph.type_of(parameter), graph.type_of(var)
     if wanted is None or found is None or found.dtype != wanted.dtype:
         return False
@@ -228,7 +228,7 @@ def _pairs(graph: Graph, params_grads: Any) -> list[tuple[Var, Var]]:
                 "params_grads has a pair that is not a parameter and a gradient of the main "
                 "program. Pass the program that they belong to, not a clone of it."
             )
-        if not _fits(graph, parameter, var):
+        if not has_type_of(graph, parameter, var):
             raise TranspileError(
                 f"params_grads gives `{parameter.name}`, {graph.type_of(parameter)}, a gradient of "
                 f"{graph.type_of(var)}. Give it a dense one of its own shape and dtype."

@@ -24,6 +24,9 @@ class Watcher(Protocol):
         The program has been pruned. What this returns goes around the run, once it has been fed.
         """
 
+    def before_compiling(self, run: Any, copy: Program) -> None:
+        """The copy is the executor's own, and has ops for the fetches."""
+
     def before_dataset(self, program: Program, scope: Any, place: Any, dataset: Any) -> None: ...
 
 
@@ -60,6 +63,12 @@ def is_cpu(place: Any) -> bool:
     return bool(general.is_cpu_place())
 
 
+def uses_onednn_everywhere() -> bool:
+    """Tensors may then have layouts that only Paddle's own ops can read."""
+    flags = paddle.base.core.globals()
+    return any(name in flags and flags[name] for name in ("FLAGS_use_onednn", "FLAGS_use_mkldnn"))
+
+
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replace a method by a function that gets Paddle's own as its first argument."""
 
@@ -84,10 +93,25 @@ def watch_executors(watcher: Watcher) -> None:
     def _(paddles: Any, run: Any, *arguments: Any, **named: Any) -> None:
         paddles(run, *arguments, **named)
         _complete_key(run)
-        thread.around = watcher.before_run(run)
+        thread.around, thread.run = watcher.before_run(run), run
+
+    def before_compiling(copy: Program) -> Program:
+        if run := vars(thread).pop("run", None):
+            watcher.before_compiling(run, copy)
+        return copy
+
+    @wrap(executor, "_add_feed_fetch_ops")
+    def _(paddles: Any, *arguments: Any, **named: Any) -> Program:
+        return before_compiling(paddles(*arguments, **named))
+
+    @wrap(executor, "_add_pir_fetch_ops")
+    def _(paddles: Any, program: Program, *arguments: Any, **named: Any) -> None:
+        paddles(program, *arguments, **named)
+        before_compiling(program)
 
     @wrap(executor._StandaloneExecutor, "run")
     def _(paddles: Any, *arguments: Any, **named: Any) -> Any:
+        thread.run = None
         with vars(thread).pop("around", None) or nullcontext():
             return paddles(*arguments, **named)
 

@@ -33,6 +33,9 @@ class OwnOp:
     # program cannot do without them.
     instead_of: tuple["OwnOp", ...] = ()
     way_out: str = ""
+    # What the algorithm serves in its place where only fused updates use its tensors afterwards.
+    # Those then wait for the values by themselves.
+    lazily: str = ""
     has_own_kernel: bool = False  # in csrc/paddle, with operands and attributes of its own
 
     def __post_init__(self) -> None:
@@ -52,6 +55,9 @@ DECLARED: dict[str, OwnOp] = {}
 _fixed = functools.partial(OwnOp, has_own_kernel=True)
 COMM_INIT = _fixed("comm_init")
 FENCE = _fixed("fence")
+FUSED_UPDATE = _fixed("fused_update")
+CONVOLUTION = _fixed("convolution")
+BIAS_GRADIENT = _fixed("bias_sum")  # Paddle takes a name with "_grad" for a gradient op
 UPDATE_IS_DUE = _fixed("update_is_due")
 STATIC_INIT = _fixed("static_init")
 STATIC_ORDER = _fixed("static_order", Effect.NONE)

@@ -40,6 +40,13 @@ UNSCALE, UPDATE_LOSS_SCALE = "check_finite_and_unscale", "update_loss_scaling"
 LOSS_SCALING = frozenset({UNSCALE, UPDATE_LOSS_SCALE})
 # Only their first input counts, even if their output is among the others.
 ASSIGNMENTS = named("assign assign_out")
+# Their result may lie in the memory of an input.
+VIEWS = named(
+    """as_complex as_real as_strided assign cast coalesce_tensor diagonal expand flatten
+    index_select_strided reshape share_buffer share_data slice split squeeze strided_slice
+    tensor_unfold transpose unbind unsqueeze view_dtype view_shape"""
+)
+LOOKUP_GRADIENTS = named("embedding_grad lookup_table_grad lookup_table_v2_grad")
 SAVES = named("save save_combine")
 PRODUCTS = named("multiply")  # of each value
 MOMENTUM = named("momentum merged_momentum")
@@ -126,6 +133,12 @@ def factor_of(graph: Graph, op: Op) -> float | None:
     """Of a SCALE op that adds nothing, if it is known."""
     settings = graph.describe(op)[1]
     return None if settings["bias"] else settings.get("scale")
+
+
+def ids_of(graph: Graph, op: Op) -> Var:
+    """For one of the LOOKUP_GRADIENTS."""
+    slots = graph.describe(op)[0]
+    return (slots.get("ids") or slots["x"])[0]
 
 
 def output_axis(op: Op) -> int | None:

@@ -1,6 +1,6 @@
 """Adding ops to a program, in the same way for every IR."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -68,6 +68,9 @@ class Writer(Protocol):
 
     def use_stored_statistics(self, batch_norm: Op) -> None: ...
 
+    def serve_by(self, op: Op, name: str) -> None:
+        """Let one of our ops call what its algorithm serves under another name."""
+
     def order_detached_reads(self) -> None:
         """Keep each reader of a lasting variable's detach() behind that variable's writers."""
 
@@ -91,6 +94,14 @@ class Writer(Protocol):
     def custom(
         self, type_: OwnOp, handle: Var, tensors: Sequence[Var] | Var, **attributes: Any
     ) -> None: ...
+
+    def compute(
+        self, type_: OwnOp, inputs: Mapping[str, Var], made: Var, **attributes: Any
+    ) -> None:
+        """Make a temporary in the stead of an op that is then removed. `inputs` are by slot."""
+
+    def copy_instead(self, source: Var, made: Var) -> None:
+        """The same, for one that equals another."""
 
     def static_collective(
         self, type_: OwnOp, handle: Var, operand: Any, result: TensorType, **attributes: int

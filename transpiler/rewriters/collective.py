@@ -37,6 +37,7 @@ from ..runtime.guard import guard
 from ..runtime.hooks import Hooks
 from ..runtime.plan import Plan
 from ..runtime.plans import register
+from ..runtime.speed import speed_up
 
 MAX_COUNT = 2**31 - 1
 
@@ -108,6 +109,7 @@ class Collective:
         with checking_arguments():
             cluster = self._describe_cluster(rank, endpoints, current_endpoint)
             backend, cost = self._choose_backend(cluster)
+            settings.wants_tuning()
         startup = (
             paddle.static.default_startup_program() if startup_program is None else startup_program
         )
@@ -156,6 +158,7 @@ class Collective:
             plan.is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
         note_as_verified(main, graph)
         register(plan)
+        speed_up(plan)
         guard.watch()
         return plan
 

@@ -20,6 +20,7 @@ from ..ir.executor import DEFAULT_SCOPE, as_run, is_cpu, notes_on, renew_key, wa
 from ..ir.graph import Graph, Kind
 from ..ir.own_ops import COMM_INIT, load_ops
 from ..rewrite.emitter import handle_name
+from ..rewrite.kernels import use_kernels
 from ..rewrite.static_gradients import order_static_gradients
 from . import changes
 from .between_steps import share_gained
@@ -67,6 +68,14 @@ class _Guard:
             form.handle = None
         plan = form.on_library() if form.on_library else None
         return before_library_run(plan, run.scope) if plan else None
+
+    def before_compiling(self, run: Any, copy: Program) -> None:
+        plan = attached_to(getattr(run.program, "_program", run.program))
+        if plan and any(plan.kernels) and is_cpu(run.place):
+            with self._lock:
+                use_kernels(
+                    plan.kernels, copy, handle_name(str(plan.key)), plan.spec.state.trained_alike
+                )
 
     def before_dataset(self, program: Program, scope: Any, place: Any, dataset: Any) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ from ...ops.cluster import Cluster
 from ..ir import Program
 from ..plan.explain import explain
 from ..plan.spec import Spec
+from ..rewrite.kernels import Kernels, explain_kernels
 
 if TYPE_CHECKING:
     from .hooks import Hooks
@@ -38,6 +39,8 @@ class Plan:
     key: str | None  # names it within this process; None if the programs were left as they were
     timeout: float
     is_for_cpu: bool = True
+    kernels: Kernels = field(default_factory=Kernels)
+    tuning: dict[str, str] = field(default_factory=dict)  # what was done to the process, by part
     scopes: set[int] = field(default_factory=set)  # the addresses of those that it has started in
     lives: dict[int, Life] = field(default_factory=dict)  # by the same addresses
 
@@ -60,7 +63,9 @@ class Plan:
         return self.spec.fingerprint
 
     def explain(self) -> str:
-        return "\n".join(explain(self.spec))
+        kernels = explain_kernels(self.kernels, self.main_program)
+        tuning = (f"  {part:<12} {text}" for part, text in self.tuning.items())
+        return "\n".join([*explain(self.spec), *kernels, *tuning])
 
     def __repr__(self) -> str:
         return f"<Plan {self.fingerprint} of rank {self.rank} of {self.size}>"

@@ -32,10 +32,7 @@ class CpuGroup : public Group {
                const Call& call, Tensors tensors, size_t stride, Waiting waiting, Weight weight) {
     Buffer all = buffer_over(tensors);
     all.weight = weight;
-    std::vector<Buffer> parts;
-    for (int replica = 0; replica < host_.replicas(); ++replica) {
-      parts.push_back(all.slice(part_of(call.dtype, call.count, stride, replica)));
-    }
+    std::vector<Buffer> parts = parts_of(all, call, stride, host_.replicas());
     auto work = [=, parts = std::move(parts), held = std::move(tensors)](Hierarchy& ranks) {
       (ranks.*collective)(call, parts);
     };
@@ -50,16 +47,7 @@ class CpuDescent : public DescentKernel {
   explicit CpuDescent(size_t parameters) : descents_(parameters) {}
 
   void begin(const std::vector<Step>& steps) override {
-    for (const Step& step : steps) {
-      Descent& descent = descents_.at(step.parameter) = step.descent;
-      descent.factor = step.factor ? scalar_in(*step.factor) : 1;
-      descent.set_rate(scalar_in(*step.rate), step.shrink);
-      if (descent.kind != Descent::Kind::kAdam) continue;
-      const double first = scalar_in(step.powers[0]), second = scalar_in(step.powers[1]);
-      descent.correct_bias(first, second);
-      set_scalar(step.powers[0], first * descent.beta1);
-      set_scalar(step.powers[1], second * descent.beta2);
-    }
+    for (const Step& step : steps) descents_.at(step.parameter) = advance(step);
   }
   void add(size_t parameter, const DescentValues& values, size_t count) override {
     descend(descents_[parameter], values, count);

@@ -38,4 +38,13 @@ inline Range part_of(DType dtype, size_t count, size_t stride, int replica) {
   return {first * size_of(dtype), std::min(stride, count - first) * size_of(dtype)};
 }
 
+inline std::vector<Buffer> parts_of(const Buffer& all, const Call& call, size_t stride,
+                                    int replicas) {
+  std::vector<Buffer> parts;
+  for (int replica = 0; replica < replicas; ++replica) {
+    parts.push_back(all.slice(part_of(call.dtype, call.count, stride, replica)));
+  }
+  return parts;
+}
+
 }  // namespace pdc

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/kernels/digest.h"
 #include "core/kernels/lanes.h"
 #include "core/kernels/subnormals.h"
 
@@ -28,9 +29,16 @@ struct OneLane : ScalarRoots {
   }
 };
 
-template <typename T, typename Lanes, Descent::Kind kKind, bool kDecays>
+// In place of Digests.
+struct NoWatch {
+  struct {
+    void add_line(const void*) {}
+  } before, after;
+};
+
+template <typename T, typename Lanes, Descent::Kind kKind, bool kDecays, typename Watch>
 [[gnu::always_inline]] inline void descend_as(const Descent descent, const DescentValues values,
-                                              size_t begin, size_t end) {
+                                              size_t begin, size_t end, Watch& watch) {
   using Kind = Descent::Kind;
   using W = Wide<T>;
   using Vector = typename Lanes::Vector;
@@ -65,6 +73,7 @@ template <typename T, typename Lanes, Descent::Kind kKind, bool kDecays>
   if constexpr (kLanes == 1) {
     for (size_t at = begin; at < end; ++at) step(at);
   } else {
+    Watch own = watch;  // in registers
     // Two vectors are a line of the state. Asking once a vector costs more than it gains.
     for (size_t at = begin; at < end; at += 2 * kLanes) {
       prefetch_soon(gradient + at);
@@ -72,24 +81,27 @@ template <typename T, typename Lanes, Descent::Kind kKind, bool kDecays>
       if constexpr (kKind != Kind::kSgd) prefetch_soon(first + at);
       if constexpr (kKind == Kind::kAdam) prefetch_soon(second + at);
       if constexpr (sizeof(T) < sizeof(W)) prefetch_soon(master + at);
+      own.before.add_line(parameter + at);
       step(at);
       step(at + kLanes);
+      own.after.add_line(parameter + at);
     }
+    watch = own;
   }
 }
 
 // A loop that asks what to do as it goes is half as fast.
-template <typename T, typename Lanes, int kNumber = 0>
+template <typename T, typename Lanes, int kNumber = 0, typename Watch>
 [[gnu::always_inline]] inline void descend_lanes(const Descent& descent,
                                                  const DescentValues& values, size_t begin,
-                                                 size_t end) {
+                                                 size_t end, Watch& watch) {
   constexpr auto kKind = static_cast<Descent::Kind>(kNumber);
   if constexpr (kKind != Descent::Kind::kAdam) {
     if (descent.kind != kKind)
-      return descend_lanes<T, Lanes, kNumber + 1>(descent, values, begin, end);
+      return descend_lanes<T, Lanes, kNumber + 1>(descent, values, begin, end, watch);
   }
-  descent.decays() ? descend_as<T, Lanes, kKind, true>(descent, values, begin, end)
-                   : descend_as<T, Lanes, kKind, false>(descent, values, begin, end);
+  descent.decays() ? descend_as<T, Lanes, kKind, true>(descent, values, begin, end, watch)
+                   : descend_as<T, Lanes, kKind, false>(descent, values, begin, end, watch);
 }
 
 // In lanes, which the compiler can vectorise without changing the order of the sums.
@@ -128,18 +140,18 @@ struct Avx2Lanes {
 };
 
 // Returns how many values it has done.
-template <typename T>
+template <typename T, typename Watch>
 [[gnu::flatten]] PDC_AVX2 size_t descend_avx2(const Descent& descent, const DescentValues& values,
-                                              size_t count) {
+                                              size_t count, Watch&& watch) {
   count -= count % (kLineBytes / sizeof(Wide<T>));
-  descend_lanes<T, Avx2Lanes<T>>(descent, values, 0, count);
+  descend_lanes<T, Avx2Lanes<T>>(descent, values, 0, count, watch);
   return count;
 }
 
 #else
 
-template <typename T>
-size_t descend_avx2(const Descent&, const DescentValues&, size_t) {
+template <typename T, typename Watch>
+size_t descend_avx2(const Descent&, const DescentValues&, size_t, Watch&&) {
   return 0;
 }
 
@@ -151,16 +163,43 @@ void descend_portable(const Descent& descent, const DescentValues& values, size_
                       size_t end) {
   [[maybe_unused]] const NoSubnormals mode;
   with_float_type(values.dtype, [&](auto type) {
-    descend_lanes<decltype(type), OneLane<decltype(type)>>(descent, values, begin, end);
+    NoWatch watch;
+    descend_lanes<decltype(type), OneLane<decltype(type)>>(descent, values, begin, end, watch);
   });
 }
 
 void descend(const Descent& descent, const DescentValues& values, size_t count) {
   [[maybe_unused]] const NoSubnormals mode;
   const size_t done = with_float_type(values.dtype, [&](auto type) {
-    return has_avx2() ? descend_avx2<decltype(type)>(descent, values, count) : 0;
+    return has_avx2() ? descend_avx2<decltype(type)>(descent, values, count, NoWatch()) : 0;
   });
   descend_portable(descent, values, done, count);
+}
+
+void descend(const Descent& descent, const DescentValues& values, size_t count, Digests& digests) {
+  [[maybe_unused]] const NoSubnormals mode;
+  size_t done = 0;
+  if (has_avx2() && values.dtype == DType::kFloat32) {
+    done = descend_avx2<float>(descent, values, count, digests);
+  } else if (has_avx2() && values.dtype == DType::kFloat64) {
+    done = descend_avx2<double>(descent, values, count, digests);
+  }
+  const size_t width = size_of(values.dtype), bytes = (count - done) * width;
+  digests.before.add(values.parameter + done * width, bytes);
+  descend_portable(descent, values, done, count);
+  digests.after.add(values.parameter + done * width, bytes);
+}
+
+Descent advance(const DescentKernel::Step& step) {
+  Descent descent = step.descent;
+  descent.factor = step.factor ? scalar_in(*step.factor) : 1;
+  descent.set_rate(scalar_in(*step.rate), step.shrink);
+  if (descent.kind != Descent::Kind::kAdam) return descent;
+  const double first = scalar_in(step.powers[0]), second = scalar_in(step.powers[1]);
+  descent.correct_bias(first, second);
+  set_scalar(step.powers[0], first * descent.beta1);
+  set_scalar(step.powers[1], second * descent.beta2);
+  return descent;
 }
 
 double sum_of_squares(DType dtype, const char* values, size_t count) {

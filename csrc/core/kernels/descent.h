@@ -8,6 +8,8 @@
 
 namespace pdc {
 
+struct Digests;
+
 // With gradient g and parameter p:
 //   g = factor * g + l2 * p + l1 * sign(p)
 //   kSgd:       p -= rate * g
@@ -111,8 +113,13 @@ class DescentKernel {
   virtual void launch() {}
 };
 
+// For scalars in the host's memory: reads them, and advances the powers.
+Descent advance(const DescentKernel::Step& step);
+
 // Runs the best kernel that this processor has. All kernels give the same bits.
 void descend(const Descent& descent, const DescentValues& values, size_t count);
+// The same, and adds the parameter's values to both.
+void descend(const Descent& descent, const DescentValues& values, size_t count, Digests& digests);
 // Works on the values from `begin` up to `end`.
 void descend_portable(const Descent& descent, const DescentValues& values, size_t begin,
                       size_t end);

@@ -25,6 +25,9 @@ class Algorithm {
   void run(const std::string& op, Operands& operands, Numbers numbers = {});
   // Whether this run updates; with `by_optimizer`, through the optimizer's own ops.
   virtual bool update_is_due(bool /*by_optimizer*/) { return true; }
+  // For a fused update: returns when the first of these bytes have their mean, with their number.
+  // That is all of them, or whole cache lines.
+  virtual size_t await(const char* /*gradient*/, size_t bytes) { return bytes; }
   // The script is about to write to a parameter, between two steps.
   virtual void expect_changes() {}
   // For a checkpoint: the bytes of a bucket's gradients that are partly accumulated. After the last

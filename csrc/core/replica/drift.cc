@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/base/error.h"
-#include "core/base/hash.h"
+#include "core/kernels/digest.h"
 
 namespace pdc {
 namespace {
@@ -83,11 +83,30 @@ void DriftCheck::note_update(const Tensors& variables) {
   after_update_ = device_.checksums(variables, Device::Extent::kSample);
 }
 
+void DriftCheck::note_digests(size_t variable, uint64_t before, uint64_t after) {
+  digests_.resize(names_.size());
+  std::optional<Followed>& known = digests_.at(variable);
+  uint64_t changes = known ? known->changes : 0;
+  if (known && known->as_left != before) changes = mix(changes, before) | 1;
+  known = {after, changes};
+}
+
+bool DriftCheck::was_set(size_t variable, const char* data, size_t bytes) const {
+  if (has_mended_ || variable >= digests_.size() || !digests_[variable]) return false;
+  const Followed& known = *digests_[variable];
+  Digest now;
+  now.add(data, bytes);
+  return known.changes != 0 || known.as_left != now.value();
+}
+
 void DriftCheck::offer_sample(uint64_t step, const Tensors& variables) {
   const std::vector<uint64_t> own = device_.checksums(variables, Device::Extent::kSample);
   uint64_t sample = 0;
   for (size_t i = 0; i < own.size(); ++i) {
     if (after_update_.empty() || own[i] != after_update_[i]) sample = mix(sample + i, own[i]);
+  }
+  for (size_t i = 0; i < digests_.size(); ++i) {
+    if (digests_[i] && digests_[i]->changes) sample = mix(sample + i, digests_[i]->changes);
   }
   host_.channel().tally().add_sample(step, sample);
   sampled_step_ = step;
@@ -135,6 +154,7 @@ void DriftCheck::compare(uint64_t step, const Tensors& variables) {
   }
   is_due_ = false;
   were_equal_ = true;
+  digests_.clear();
 }
 
 void DriftCheck::report(uint64_t step, size_t variable, const std::string& finding) const {
@@ -154,7 +174,12 @@ void DriftCheck::judge(const Call& call, const Tensors& variables,
     const size_t i = (trained_ + turn) % variables.size();
     if (suspect[i] == 0) continue;
     const Tensor& tensor = variables[i];
-    const bool was_updated = i < trained_ && were_equal_ && tensor.dtype != DType::kByte;
+    // The second counts the replicas that have not run out inside join().
+    std::vector<float> set{float(was_set(i, tensor.data, tensor.bytes)), 1};
+    share_flags(host_, call, set);
+    const bool is_set_alike = set[0] == 0 || set[0] == set[1];
+    const bool was_updated =
+        i < trained_ && were_equal_ && tensor.dtype != DType::kByte && is_set_alike;
     std::vector<float> apart(host_.replicas());
     apart[host_.replica()] =
         differs_from_first(host_, call, tensor, was_updated ? rounding_allowance(tensor.dtype) : 0);

@@ -11,6 +11,7 @@ namespace pdc {
 //
 // The full check compares checksums of all values. Between two of those, each update offers a
 // sample, which travels with its calls. Samples that differ only bring the full check forward.
+// A fused update reads all of a parameter, so what it has found changed joins the next sample.
 class DriftCheck {
  public:
   // The first `trained` of the variables are those that the optimizer writes.
@@ -23,6 +24,7 @@ class DriftCheck {
   void restart() {
     steps_ = 0;
     were_equal_ = false;
+    digests_.clear();
   }
 
   // Returns whether it has compared. If the replicas differ it throws on all, and then stays due.
@@ -40,10 +42,20 @@ class DriftCheck {
   bool follows_updates() const { return has_mended_; }
   void note_update(const Tensors& variables);
 
+  void note_digests(size_t variable, uint64_t before, uint64_t after);
+  // Whether anything but a fused update has changed it since the replicas were last found equal.
+  // False where that is not known, or where replicas round differently.
+  bool was_set(size_t variable, const char* data, size_t bytes) const;
+
   // A hash of what a run is fed. Returns whether more are wanted.
   bool note_feed(uint64_t hash);
 
  private:
+  struct Followed {
+    uint64_t as_left;
+    uint64_t changes = 0;  // a hash of what others have made of it
+  };
+
   void judge(const Call& call, const Tensors& variables, const std::vector<float>& suspect);
 
   HostGroup& host_;
@@ -57,6 +69,7 @@ class DriftCheck {
   uint64_t sampled_step_ = 0;
   Tensors sampled_;
   std::vector<uint64_t> after_update_;
+  std::vector<std::optional<Followed>> digests_;  // by variable
   int feeds_ = 0;
   uint64_t fed_ = 0;
   bool has_compared_feeds_ = false;

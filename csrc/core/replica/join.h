@@ -35,6 +35,8 @@ class Join : public HostGroup::JoinHook {
   int serve(int runs, const std::function<void(const Call&)>& take_part,
             const std::function<double(const Call&, const Tensor&)>& fill);
 
+  // This waits for the roll call, if there is one.
+  bool all_are_active() { return !is_in_round_ || (first() >= 0 && all_are_active_); }
   // Of all ranks. This waits for the roll call.
   int64_t runs_in_round();
   // Divides this rank's part by that, so that the parts add up to the mean.

@@ -83,8 +83,9 @@ def with_replicas_that_differ():
 
 @all_of.add
 def with_replicas_that_round_differently():
-    training, resumed = started().train(range(3)), started()
-    for name in (WEIGHT, f"{WEIGHT}_velocity_0") if own_rank() == 1 else ():
+    """Under Paddle's update. A fused one knows that the script has set the values."""
+    training, resumed = started("adagrad").train(range(3)), started("adagrad")
+    for name in (WEIGHT, f"{WEIGHT}_moment_0") if own_rank() == 1 else ():
         training.set(name, np.nextafter(training.get(name), 9))
     save(training, "rounded")
     load(resumed, "rounded")

@@ -114,7 +114,8 @@ def one_rank_steps_its_scheduler(backend, **_):
 
 @scenario
 def rounding_differs(backend, **_):
-    training = started(backend)
+    """Under Paddle's update. A fused one knows that the script has set the values."""
+    training = started(backend, "mlp", "adagrad")
     for steps in (range(3), range(3, 7)):
         training.train(steps)
         if training.rank == 1:

@@ -179,6 +179,9 @@ class LegacyWriter:
     def use_stored_statistics(self, batch_norm: Op) -> None:
         self._ops[batch_norm.address].desc._set_bool_attr("use_global_stats", True)
 
+    def serve_by(self, op: Op, name: str) -> None:
+        self._ops[op.address].desc._set_str_attr("op", name)
+
     def order_detached_reads(self) -> None:
         """Here detach() is an op like any other, and has moved with its readers."""
 
@@ -237,6 +240,15 @@ class LegacyWriter:
         self._add(
             type_.type, {"Handle": [handle.address], f"X{suffix}": names}, outputs, **attributes
         )
+
+    def compute(
+        self, type_: OwnOp, inputs: Mapping[str, Var], made: Var, **attributes: Any
+    ) -> None:
+        slots = {slot: [var.address] for slot, var in inputs.items()}
+        self._add(type_.type, slots, {"Out": [made.address]}, **attributes)
+
+    def copy_instead(self, source: Var, made: Var) -> None:
+        self.assign(source, made)
 
     def static_collective(
         self, type_: OwnOp, handle: Var, operand: Any, result: TensorType, **attributes: int

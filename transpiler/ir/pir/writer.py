@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,6 +45,7 @@ class PirWriter:
         self._handle: str | None = None  # one that this program sets
         # The executor prints every op at every step, so ops on the same tensors share a vector.
         self._vectors: dict[tuple[Var, ...], Any] = {}
+        self._successors: dict[Var, Any] = {}  # of the results of ops that are to be removed
         self.go_before(None)
 
     def go_before(self, op: Op | None) -> None:
@@ -61,6 +62,8 @@ class PirWriter:
     def _value(self, var: Var) -> Any:
         if not isinstance(var.address, tuple):
             return var.address
+        if var in self._successors:
+            return self._successors[var]
         position, result = var.address
         if position > self._position:
             # Only a declaration can come this late, and it may stand anywhere.
@@ -119,6 +122,9 @@ class PirWriter:
 
     def use_stored_statistics(self, batch_norm: Op) -> None:
         self._ops[batch_norm.address].set_bool_attr("use_global_stats", True)
+
+    def serve_by(self, op: Op, name: str) -> None:
+        self._ops[op.address].set_str_attr("op", name)
 
     def order_detached_reads(self) -> None:
         # To the executor it is another variable, which depends only on where it was detached.
@@ -213,6 +219,22 @@ class PirWriter:
             for split in result.all_used_ops():
                 split.erase()
             result.set_type(vector.type())
+
+    def compute(
+        self, type_: OwnOp, inputs: Mapping[str, Var], made: Var, **attributes: Any
+    ) -> None:
+        operands = map(self._value, inputs.values())
+        [value] = _C_ops._run_custom_op(type_.type, *operands, *attributes.values())
+        self._succeed(made, value)
+
+    def copy_instead(self, source: Var, made: Var) -> None:
+        self._succeed(made, self.copy(source).address)
+
+    def _succeed(self, made: Var, value: Any) -> None:
+        old = self._value(made)
+        value.set_type(old.type())
+        old.replace_all_uses_with(value)
+        self._successors[made] = value
 
     def static_collective(
         self, type_: OwnOp, handle: Var, operand: Any, result: TensorType, **attributes: int

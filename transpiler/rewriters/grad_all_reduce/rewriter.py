@@ -32,6 +32,7 @@ from .momentum_first import (
 )
 from .paddle_weights import require_valid_weight
 from .step import SharingSpec, all_reduce, share_rows, step
+from .table_rows import find_tables
 from .with_paddle_ops import average_gradients
 
 FINISH_JOIN = OwnOp("finish_join", writes=True)
@@ -143,6 +144,7 @@ class GradAllReduce(Collective):
         self, training: TrainingGraph, spec: AllReduceSpec, buckets: list[Bucket]
     ) -> Spec:
         spec = dataclasses.replace(spec, buckets=plans_of(training, buckets))
+        spec = dataclasses.replace(spec, tables=tuple(find_tables(training, spec)))
         if not (rules := self._own_rules(training, spec, buckets)):
             return spec
         # Replicas then blend what each has computed alone, so no drift would show a difference.

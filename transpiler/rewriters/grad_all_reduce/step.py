@@ -16,13 +16,20 @@ from ...plan.spec import Spec, unshown
 from ...rewrite.editor import Editor
 from ...rewrite.emitter import Emitter
 from .batch_norm import synchronise_batch_norms
+from .table_rows import Table, note_rows
 from .weights import weigh_runs
 
 BEGIN_STEP = OwnOp("begin_step", writes=True)
 FOLLOW_LOSS_SCALE = OwnOp("follow_loss_scale")
 # Only the wait declares that it writes the gradients. Nothing reads them in between.
 START_ALL_REDUCE = OwnOp("all_reduce_start", Effect.STARTS, numbers=("bucket", "reuse_memory"))
-WAIT = OwnOp("all_reduce_wait", Effect.COMPLETES, writes=True, numbers=("bucket",))
+WAIT = OwnOp(
+    "all_reduce_wait",
+    Effect.COMPLETES,
+    writes=True,
+    numbers=("bucket",),
+    lazily="all_reduce_wait_lazily",
+)
 GATHER_ROWS = OwnOp("gather_rows", Effect.MAKES_EQUAL, writes=True, numbers=("table", "extra_row"))
 END_STEP = OwnOp("end_step")
 
@@ -30,6 +37,7 @@ END_STEP = OwnOp("end_step")
 @dataclass(frozen=True, kw_only=True)
 class SharingSpec(Spec):
     adds_up: bool = unshown(False)  # in place of averaging
+    tables: tuple[Table, ...] = ()  # dense gradients that may travel by rows
 
     @property
     def moves_ops(self) -> bool:
@@ -47,6 +55,8 @@ class SharingSpec(Spec):
             if self.packing:
                 sizes += f" -> {size(self.packing.packed_bytes[number]):>10}"
             yield f"    bucket {number:<3} {sizes} {bucket.dtype:<8} {some(bucket.parameters)}"
+        if names := [each.name for each in self.tables]:
+            yield f"    by the rows that were used, if those are fewer bytes: {some(names)}"
         if self.sparse:
             yield f"    only the rows that were used of {some(self.sparse)}"
 
@@ -70,6 +80,7 @@ def step(
     if scale := followed_scale(editor, spec):
         emit.add(FOLLOW_LOSS_SCALE, [scale, emit.unit_of(scale)])
     weigh_runs(editor, spec)
+    note_rows(editor, spec.tables)
     if spec.batch_norms:
         synchronise_batch_norms(editor)
     # The first op hands that memory back, so it must not race with a producer.

@@ -1,8 +1,8 @@
 """Reads what the ops from each raw gradient to its update do, so that one kernel can do it all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
+from ...analysis.folding import Folded, constants_only_for, fold, unfolded, users_of
 from ...analysis.gradients import Gradient
 from ...analysis.optimizers import OptimizerReader
 from ...analysis.roles import TrainingGraph
@@ -13,18 +13,6 @@ from ...plan.buckets import Bucket
 from .spec import ShardRule
 
 _MASTER_KEY = "@MASTER"
-
-
-@dataclass
-class _Approach:
-    """What becomes of a gradient before the optimizer gets it."""
-
-    source: Var
-    ops: list[Op] = field(default_factory=list)
-    norms: list[Op] = field(default_factory=list)
-    factor: Var | None = None
-    l1: float = 0
-    l2: float = 0
 
 
 class ShardReader:
@@ -47,39 +35,35 @@ class ShardReader:
         self.rules: dict[str, ShardRule] = {}
         self.types: dict[str, TensorType] = {}
         self.masters: dict[str, str] = {}
-        approaches: list[_Approach] = []
+        updates: list[Folded] = []
         for bucket in buckets:
-            folded = [
-                *filter(None, (self._fold(each, found[each].op) for each in bucket.gradients))
-            ]
+            folded = [*filter(None, (self._fold(each, found[each]) for each in bucket.gradients))]
             self.scattered.append(len(folded) == len(bucket.gradients))
-            given = (_Approach(found[each].gradient) for each in bucket.gradients)
-            approaches += folded if self.scattered[-1] else given
+            given = (unfolded(found[each]) for each in bucket.gradients)
+            updates += folded if self.scattered[-1] else given
 
         self._scalars: dict[Var, int] = {}
-        self.operands = [each.source for each in approaches]  # of our op
-        for (gradient, optimizer), approach in zip(found.items(), approaches, strict=True):
-            self.rules[gradient.parameter.name] = self._rule(gradient, optimizer, approach)
-            self.operands += optimizer.parameter, *optimizer.powers
-        self.operands += self._scalars
+        self.operands = [each.source for each in updates]  # of our op
         # The ops that take a raw gradient's norm, each with its parameter's number.
-        self.norms = {op: number for number, each in enumerate(approaches) for op in each.norms}
-        replaced = {*self.norms, *(each.op for each in found.values())}
-        replaced.update(op for each in approaches for op in each.ops)
-        replaced.update(self._constants_only_for(replaced))
+        self.norms: dict[Op, int] = {}
+        for number, (gradient, update) in enumerate(zip(found, updates, strict=True)):
+            self.rules[gradient.parameter.name] = self._rule(gradient, update)
+            self.operands += update.optimizer.parameter, *update.optimizer.powers
+            if update.factor:
+                self.norms |= dict.fromkeys(_other_users(gradient, update), number)
+        self.operands += self._scalars
+        replaced = {*self.norms, *(op for each in updates for op in each.ops)}
+        replaced |= constants_only_for(replaced, but_not=self._scalars)
         self.replaced = sorted(replaced, key=lambda op: op.index)
 
-    def _rule(self, gradient: Gradient, optimizer: Optimizer, approach: _Approach) -> ShardRule:
-        type_ = self._graph.type_of(approach.source)
+    def _rule(self, gradient: Gradient, update: Folded) -> ShardRule:
+        type_, optimizer = self._graph.type_of(update.source), update.optimizer
         if type_ is None or type_.dtype != gradient.type.dtype:
             name = gradient.parameter.name
             self._optimizers.refuse(f"`{name}` is {gradient.type} and its gradient {type_}")
-        settings = optimizer.settings._replace(
-            l1=approach.l1, l2=approach.l2 + optimizer.settings.l2
-        )
-        rate, factor, skip = map(self._number, (optimizer.rate, approach.factor, optimizer.skip))
+        rate, factor, skip = map(self._number, (optimizer.rate, update.factor, optimizer.skip))
         elements, state = gradient.type.elements, self._state_of(gradient, optimizer)
-        return ShardRule(optimizer.kind, settings, elements, rate, factor, skip, state)
+        return ShardRule(optimizer.kind, update.settings, elements, rate, factor, skip, state)
 
     def _number(self, scalar: Var | None) -> int:
         return self._scalars.setdefault(scalar, len(self._scalars)) if scalar else -1
@@ -100,71 +84,23 @@ class ShardReader:
         self.types.update(dict.fromkeys(names, kept))
         return tuple(names)
 
-    def _fold(self, gradient: Gradient, optimizer: Op) -> _Approach | None:
+    def _fold(self, gradient: Gradient, optimizer: Optimizer) -> Folded | None:
         """None unless all that is done is global-norm clipping, and then weight decay."""
-        var, approach = gradient.var, _Approach(gradient.var)
-        if var.detached:
-            return None
-        users = _users(var, gradient.ready)
-        while (
-            users[1:]
-            and users[0].type == paddle_ops.SQUARED_NORM
-            and users[0].index >= self._backward_end
-        ):
-            approach.norms.append(users.pop(0))
-        stages = (paddle_ops.PRODUCTS, self._take_factor), ({paddle_ops.SUM}, self._take_decay)
-        for types, take in stages:
-            if not users or (op := users[0]).type not in types:
-                continue
-            others = [each for each in op.inputs if each is not var]
-            if len(op.inputs) != 2 or len(others) != 1:
-                return None
-            if not take(gradient, op, others[0], approach):
-                return None
-            approach.ops.append(op)
-            [result] = op.outputs
-            if result is not var and (len(users) > 1 or result.persists or result.detached):
-                return None
-            var, users = result, _users(result, op.index + 1)
-        return approach if users == [optimizer] and var is optimizer.updates[0][1] else None
-
-    def _take_factor(self, gradient: Gradient, op: Op, factor: Var, approach: _Approach) -> bool:
-        approach.factor, type_ = factor, self._graph.type_of(factor)
-        is_scalar = type_ is not None and type_.is_float and set(type_.shape) <= {1}
-        is_final = all(each.index < op.index for each in factor.writers)
-        # Without a norm it is no clipping but the user's own product, which they may fetch.
-        return is_scalar and is_final and bool(approach.norms)
-
-    def _take_decay(self, gradient: Gradient, op: Op, term: Var, approach: _Approach) -> bool:
-        if (
-            not (scale := _made_only_for(term, op, paddle_ops.SCALE))
-            or len(gradient.parameter.writers) > 1
-        ):
-            return False
-        factor, source = paddle_ops.factor_of(self._graph, scale), scale.inputs[0]
-        if factor is None:
-            return False
-        approach.ops.append(scale)
-        if sign := _made_only_for(source, scale, paddle_ops.SIGN):
-            approach.ops.append(sign)
-            approach.l1, source = factor, sign.inputs[0]
-        else:
-            approach.l2 = factor
-        return source is gradient.parameter
-
-    def _constants_only_for(self, ops: set[Op]) -> set[Op]:
-        inputs = {var for op in ops for var in op.inputs if var not in self._scalars}
-        constants = (
-            var for var in inputs if [op.type for op in var.writers] == [paddle_ops.CONSTANT]
+        found = fold(self._graph, optimizer, gradient.ready)
+        norms, first = (
+            _other_users(gradient, found),
+            min(op.index for op in found.ops if found.source in op.inputs),
         )
-        return {var.writers[0] for var in constants if ops.issuperset(var.readers)}
+        are_norms = all(
+            op.type == paddle_ops.SQUARED_NORM and self._backward_end <= op.index < first
+            for op in norms
+        )
+        # Without a norm it is no clipping but the user's own product, which they may fetch.
+        is_clipping = are_norms and bool(norms) == bool(found.factor)
+        is_raw = found.source is gradient.var and not gradient.var.detached
+        return found if is_raw and is_clipping else None
 
 
-def _users(var: Var, start: int) -> list[Op]:
-    users = {op for op in (*var.readers, *var.writers) if op.index >= start}
-    return sorted(users, key=lambda op: op.index)
-
-
-def _made_only_for(var: Var, reader: Op, op_type: str) -> Op | None:
-    is_private = var.readers == [reader] and not var.persists
-    return var.writers[0] if is_private and [op.type for op in var.writers] == [op_type] else None
+def _other_users(gradient: Gradient, update: Folded) -> list[Op]:
+    others = users_of(gradient.var, gradient.ready).difference(update.ops)
+    return sorted(others, key=lambda op: op.index)

@@ -15,6 +15,7 @@ from ...rewrite.editor import Editor
 from ...rewrite.emitter import Emitter
 from ..collective import MAX_COUNT, Collective
 from ..grad_all_reduce.step import all_reduce, step
+from ..grad_all_reduce.table_rows import find_tables
 from .hooks import ShardHooks
 from .reading import ShardReader
 from .spec import SHARE_NORMS, UPDATE_SHARDS, ShardedSpec
@@ -73,6 +74,7 @@ class ShardedOptimizer(Collective):
             shard_types=update.types,
             masters=update.masters,
         )
+        spec = dataclasses.replace(spec, tables=tuple(find_tables(training, spec)))
         sums = sum(bucket.nbytes for bucket in buckets) if self.accumulate_steps > 1 else 0
         swaps = spec.state_bytes // spec.replicas + sums >= _SMALLEST_SWAP_BYTES
         return dataclasses.replace(spec, offload_dir=self.offload_dir) if swaps else spec

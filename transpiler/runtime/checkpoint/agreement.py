@@ -1,11 +1,12 @@
 """Compares all values that replicas must have in common, between two steps."""
 
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
 import xxhash
 
-from ....ops._core import Occasion
+from ....ops._core import Occasion, was_set
 from ...analysis.roles import Role, influencing
 from ...ir import adapter_for
 from ...plan.state import Entry
@@ -84,6 +85,8 @@ def find_drift(job: Job, ranks: Together, odd: dict[Entry, int]) -> str | None:
         return None
     names = [each.name for each in sorted(odd, key=lambda each: each.role is not Role.TRAINED)]
     own = [{name: read(scope, name) for name in names} for scope in job.scopes]
+    if name := _set_on_some(job, ranks, own):
+        return _describe(job, name, next(odd[each] for each in odd if each.name == name))
     job.run(program_of(job.plan, lambda emit: emit.broadcast(names, 0)))
     apart = [
         (names.index(name), replica)
@@ -98,6 +101,19 @@ def find_drift(job: Job, ranks: Together, odd: dict[Entry, int]) -> str | None:
             scope.find_var(name).get_tensor().set(values[name], place)
     number, replica = min(found)
     return _describe(job, names[number], replica)
+
+
+def _set_on_some(job: Job, ranks: Together, own: list[dict[str, Array]]) -> str | None:
+    """Such a change is no rounding, however small it is."""
+    followed = [(at, name) for at, name in enumerate(job.state.trained_alike) if name in own[0]]
+    here = [
+        [name for at, name in followed if was_set(handle, at, values[name].tobytes())]
+        for handle, values in zip(job.handles, own, strict=False)
+    ]
+    counts = Counter(
+        name for of_rank in ranks.each(lambda: here) for each in of_rank for name in each
+    )
+    return next((name for name, count in counts.items() if count < job.spec.replicas), None)
 
 
 def _is_near(own: Array, first: Array, allowance: float) -> bool:

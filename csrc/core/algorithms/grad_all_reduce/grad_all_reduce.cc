@@ -11,7 +11,8 @@ GradAllReduce::GradAllReduce(Replica& replica, const Spec& spec, bool asks_for_w
       // A codec needs its share before it encodes.
       weights_(host_, spec,
                asks_for_weights || !spec["packing"].is_none() || !group_.takes_weights()),
-      batch_norms_(host_, steps_, spec["batch_norms"]) {
+      batch_norms_(host_, steps_, spec["batch_norms"]),
+      table_rows_(spec["tables"]) {
   for (const Spec& bucket : spec["buckets"].items()) {
     buckets_.push_back({bucket["dtype"].dtype(), device_.make_accumulator()});
   }
@@ -26,6 +27,8 @@ GradAllReduce::GradAllReduce(Replica& replica, const Spec& spec, bool asks_for_w
   serve("follow_loss_scale", &GradAllReduce::follow_loss_scale);
   serve("all_reduce_start", &GradAllReduce::start);
   serve("all_reduce_wait", &GradAllReduce::wait);
+  serve("all_reduce_wait_lazily", &GradAllReduce::wait_lazily);
+  serve("note_rows", table_rows_, &TableRows::note);
   serve("gather_rows", &GradAllReduce::gather_rows);
   serve("end_step", &GradAllReduce::end_step);
   serve("finish_join", &GradAllReduce::finish_join);
@@ -45,6 +48,7 @@ void GradAllReduce::change_sums(const std::function<std::string(int)>& new_sums)
 void GradAllReduce::resume(const std::vector<std::string_view>& sums) {
   Algorithm::resume(sums);
   change_sums([&](int bucket) { return std::string(sums.empty() ? "" : sums.at(bucket)); });
+  if (!sums.empty()) table_rows_.note_all();
   weights_.resume(sums.size() > buckets_.size() ? sums.back() : "",
                   steps_.count() % accumulate_steps_);
   for (auto& table : tables_) table.second.discard();
@@ -159,8 +163,20 @@ void GradAllReduce::send(int bucket, Tensors gradients) {
   if (compresses()) {
     return compressor_->start(call, bucket, std::move(gradients), waiting_for(bucket));
   }
-  buckets_[bucket].ticket =
-      group_.all_reduce(call, std::move(gradients), waiting_for(bucket), weight());
+  Group::Ticket& ticket = buckets_[bucket].ticket = send_by_rows(call, gradients, 0);
+  if (!ticket)
+    ticket = group_.all_reduce(call, std::move(gradients), waiting_for(bucket), weight());
+}
+
+Group::Ticket GradAllReduce::send_by_rows(const Call& call, const Tensors& gradients,
+                                          size_t stride) {
+  std::vector<RowExchange::Table> tables = table_rows_.take(call.bucket);
+  buckets_.at(call.bucket).rows.reset();
+  // Ranks that have run out inside join() answer only plain collectives.
+  if (tables.empty() || !join_.all_are_active()) return 0;
+  const auto rows = std::make_shared<RowExchange>(gradients, std::move(tables), weight());
+  buckets_.at(call.bucket).rows = rows;
+  return RowExchange::start(rows, host_.team(), call, stride, waiting_for(call.bucket));
 }
 
 void GradAllReduce::finish_transfer(int bucket) {
@@ -173,6 +189,32 @@ void GradAllReduce::wait(Operands& gradients, int bucket) {
     heed_samples();
   }
   gradients.take_back(bucket);
+}
+
+void GradAllReduce::wait_lazily(Operands& gradients, int bucket) {
+  finish_arriving();
+  const auto rows = buckets_.at(bucket).rows.lock();
+  if (!rows || !under_way_.erase(bucket)) return wait(gradients, bucket);
+  host_.wait(rows->first());
+  heed_samples();
+  arriving_ = bucket;
+  gradients.take_back(bucket);
+}
+
+size_t GradAllReduce::await(const char* gradient, size_t bytes) {
+  const auto rows = arriving_ < 0 ? nullptr : buckets_[arriving_].rows.lock();
+  if (const size_t arrived = rows ? rows->await(host_, gradient) : 0) {
+    // With no core to spare, each message would otherwise wait for the scheduler's next tick.
+    constexpr size_t kBytesBetweenYields = 256 << 10;
+    std::this_thread::yield();
+    return std::min({arrived, bytes, kBytesBetweenYields});
+  }
+  finish_arriving();
+  return bytes;
+}
+
+void GradAllReduce::finish_arriving() {
+  if (arriving_ >= 0) finish_transfer(std::exchange(arriving_, -1));
 }
 
 Tensors GradAllReduce::gather_table(int table, uint64_t step) {
@@ -201,6 +243,7 @@ void GradAllReduce::gather_rows(Operands& operands, int table, int64_t extra_row
 
 // It reads the parameters, so that it runs only if all their updates have.
 void GradAllReduce::end_step(Operands& watched) {
+  finish_arriving();
   if (is_due() && drift_.follows_updates()) drift_.note_update(watched.all());
   if (is_due() && compressor_) compressor_->end_step(std::exchange(is_spoiled_, false));
   if (is_due()) {

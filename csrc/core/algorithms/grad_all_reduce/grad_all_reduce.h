@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/algorithms/grad_all_reduce/batch_norms.h"
+#include "core/algorithms/grad_all_reduce/table_rows.h"
 #include "core/algorithms/grad_all_reduce/weights.h"
 #include "core/collectives/gather.h"
 
@@ -17,6 +18,7 @@ class GradAllReduce : public Algorithm {
   bool update_is_due(bool by_optimizer) override {
     return is_due() && !(by_optimizer && replaces_optimizer());
   }
+  size_t await(const char* gradient, size_t bytes) override;
   std::string sums(int bucket) override;
   void resume(const std::vector<std::string_view>& sums) override;
 
@@ -25,6 +27,7 @@ class GradAllReduce : public Algorithm {
     DType dtype;
     std::unique_ptr<Accumulator> accumulator;
     Group::Ticket ticket = 0;
+    std::weak_ptr<const RowExchange> rows = {};  // while they travel
   };
 
   // The ops.
@@ -49,6 +52,8 @@ class GradAllReduce : public Algorithm {
     return weights_.asks() || op_ == Op::kSum ? Group::Weight() : weights_.own();
   }
   void send(int bucket, Tensors gradients);
+  // Returns 0, and starts nothing, unless the bucket has tables whose rows can travel.
+  Group::Ticket send_by_rows(const Call& call, const Tensors& gradients, size_t stride);
   Call call_for(Call::Kind kind, int bucket = -1) const { return steps_.call(kind, bucket, op_); }
   Group::Waiting waiting_for(size_t bucket) const {
     return bucket + 1 == buckets_.size() ? Group::Waiting::kSoon : Group::Waiting::kLater;
@@ -66,11 +71,14 @@ class GradAllReduce : public Algorithm {
   void clear_if_no_data(Operands& gradients);
   void follow_loss_scale(Operands& scale_and_unit);
   void gather_rows(Operands& rows, int table, int64_t extra_row);
+  // Leaves to await() what travels by rows.
+  void wait_lazily(Operands& gradients, int bucket);
   void end_step(Operands& watched);
   void finish_join(Operands& variables);
 
   bool compresses() { return is_due() && compressor_ && compressor_->is_warm(); }
   void finish_transfer(int bucket);
+  void finish_arriving();
   Tensors gather_table(int table, uint64_t step);
   void note_weight(double count);
   void end_update();
@@ -80,6 +88,8 @@ class GradAllReduce : public Algorithm {
   Weights weights_;
   BatchNorms batch_norms_;
   std::map<int, SparseRows> tables_;
+  TableRows table_rows_;
+  int arriving_ = -1;        // the bucket that has been waited for lazily
   std::set<int> under_way_;  // buckets
 };
 

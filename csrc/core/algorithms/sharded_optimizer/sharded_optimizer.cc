@@ -75,8 +75,11 @@ void ShardedOptimizer::start(Operands& gradients, int bucket, bool reuse_memory)
   if (!cut.is_scattered) return GradAllReduce::start(gradients, bucket, reuse_memory);
   cut.gradients = gradients.lend(bucket, gradients.size(), reuse_memory);
   if (!accumulate(bucket, cut.gradients)) return;
-  cut.ticket = group_.reduce_scatter(call_on(Call::Kind::kReduceScatter, bucket, cut.gradients),
-                                     cut.gradients, cut.stride, waiting_for(bucket), weight());
+  const Call call = call_on(Call::Kind::kReduceScatter, bucket, cut.gradients);
+  cut.ticket = send_by_rows(call, cut.gradients, cut.stride);
+  if (cut.ticket) return;
+  cut.ticket =
+      group_.reduce_scatter(call, cut.gradients, cut.stride, waiting_for(bucket), weight());
 }
 
 void ShardedOptimizer::share_norms(Operands& norms) {
