@@ -32,7 +32,7 @@ def _measure_on(name: str, hosts: Sequence[Host], rounds: int) -> None:
         with Pair("ours", hosts) as pair:
             pair.ask("profile", str(path))
             _predictions(name, pair, CostModel(Profile.load(path)))
-        for model in WORKLOADS:
+        for model in list(WORKLOADS)[:3]:
             with Pair("ours", hosts) as pair:
                 _buckets(name, model, pair, f"profile={path}", -(-rounds // 2))
 

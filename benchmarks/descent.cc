@@ -15,9 +15,9 @@ extern "C" void adam(int step, char* gradient, char* parameter, char* first, cha
 }
 
 extern "C" pdc::Shard* open_shard(const char* folder, size_t count) {
-  const auto swap = std::make_shared<pdc::SwapFile>();
+  const auto swap = std::make_shared<pdc::SwapFile>(folder);
   auto* shard = new pdc::Shard({{pdc::DType::kFloat32, count, 0, count, {"m", "v"}}}, 0, 1, swap);
-  swap->open(folder);
+  swap->open();
   shard->set_to_zeros();
   return shard;
 }

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from paddle_collective import transpiler
+from paddle_collective.ops.cluster import ALONE
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 digits_model, language_model = map(importlib.import_module, ("digits_model", "language_model"))
@@ -88,7 +89,9 @@ def learn(name: str, setting: str, seed: int, every: int, rank: int, ranks: int)
         output = task.build_test()
     if setting == "OneBitAdam":
         transpiler.OneBitAdam(freeze_step=FREEZE_STEP).transpile(startup, main)
-    elif setting != "alone":
+    elif setting == "alone":
+        transpiler.GradAllReduce().transpile(startup, main, 0, ALONE)
+    else:
         compression = None if setting == "none" else setting
         transpiler.GradAllReduce(compression=compression).transpile(startup, main)
 

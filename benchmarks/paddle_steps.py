@@ -10,6 +10,8 @@ import paddle
 from workloads import CLASSES, WARMUP_STEPS, Workload
 
 from paddle_collective import transpiler
+from paddle_collective.ops.cluster import ALONE
+from paddle_collective.ops.process import tune_process
 
 RATE = 0.001
 
@@ -17,54 +19,59 @@ _until_exit = ExitStack()
 
 
 def _network(workload: Workload):
-    if workload.widths:
-        return workload.mlp(paddle.nn)
-    return paddle.vision.models.resnet18(num_classes=CLASSES)
+    return workload.network(paddle.nn, partial(paddle.vision.models.resnet18, num_classes=CLASSES))
 
 
-def _batch(workload: Workload, rank: int) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(rank)
-    return {
-        "x": random.normal(size=workload.input_shape).astype("float32"),
-        "y": random.integers(CLASSES, size=workload.batch),
-    }
-
-
-def static_programs(workload: Workload, optimizer: Callable | None):
+def static_programs(workload: Workload, optimizer: Callable | None, varies: bool = False):
     """The startup program, the main program and its loss. With no optimizer, forward only."""
     paddle.enable_static()
     startup, main = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup):
-        logits = _network(workload)(paddle.static.data("x", workload.input_shape))
-        labels = paddle.static.data("y", [workload.batch], "int64")
-        loss = paddle.nn.functional.cross_entropy(logits, labels)
+        batch = workload.batch_for(0).items()
+        x, y = (
+            paddle.static.data(name, [-1 if varies else len(each), *each.shape[1:]], each.dtype)
+            for name, each in batch
+        )
+        loss = paddle.nn.functional.cross_entropy(_network(workload)(x), y)
         if optimizer:
             optimizer(RATE).minimize(loss)
     return startup, main, loss
 
 
 def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
-    """A variant may begin with an optimizer's name and a colon. "short " means unequal shares."""
+    """A variant may begin with an optimizer's name and a colon. Before that, "short " means unequal
+    shares, and "varying " batches of random sizes.
+    """
+    varies, variant = variant.startswith("varying "), variant.removeprefix("varying ")
     if variant.startswith("short "):
         workload, variant = workload._replace(batch=workload.batch - rank), variant[6:]
-    name, _, rest = variant.partition(": ")
-    optimizer, variant = (
-        (getattr(paddle.optimizer, name), rest) if rest else (paddle.optimizer.Momentum, name)
-    )
+    name, _, variant = variant.rpartition(": ")
+    optimizer = getattr(paddle.optimizer, name or workload.optimizer)
     whole = variant not in ("forward", "no update")
-    startup, main, loss = static_programs(workload, optimizer if whole else None)
+    startup, main, loss = static_programs(workload, optimizer if whole else None, varies)
     if variant == "no update":
         with paddle.static.program_guard(main, startup):
-            paddle.static.append_backward(loss)
+            pairs = paddle.static.append_backward(loss)
+        transpiler.GradAllReduce().transpile(startup, main, 0, ALONE, params_grads=pairs)
+    if variant == "forward":
+        tune_process()
     if variant == "two threads":
         plan = transpiler.SingleProcessMultiThread(threads=2).transpile(startup, main)
         replicas = _until_exit.enter_context(transpiler.Replicas(plan))
-        feeds = [_batch(workload, thread) for thread in range(2)]
+        feeds = [workload.batch_for(thread) for thread in range(2)]
         return lambda: replicas.run(feeds, [loss])
     plan = _transpile(startup, main, variant)
     exe, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
     exe.run(startup, scope=scope)
-    feed = _batch(workload, rank)
+    feed = workload.batch_for(rank)
+    if varies:
+        random = np.random.default_rng(rank)
+
+        def with_some_rows():
+            rows = random.integers(workload.batch) + 1
+            exe.run(main, {name: each[:rows] for name, each in feed.items()}, [loss], scope=scope)
+
+        return with_some_rows
     step = partial(exe.run, main, feed=feed, fetch_list=[loss], scope=scope)
     step.plan = plan
     return step
@@ -72,6 +79,8 @@ def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], obj
 
 def _transpile(startup, main, variant: str) -> transpiler.Plan | None:
     option, _, value = variant.partition("=")
+    if option == "alone":
+        return transpiler.GradAllReduce().transpile(startup, main, rank=0, endpoints=ALONE)
     if option == "k_steps":
         return transpiler.LocalSGD(k_steps=value).transpile(startup, main)
     if option == "weight":
@@ -101,8 +110,8 @@ def dygraph_step(workload: Workload, rank: int, variant: str) -> Callable[[], ob
     if variant == "together":
         paddle.distributed.init_parallel_env()
         network = paddle.DataParallel(network)
-    optimizer = paddle.optimizer.Momentum(RATE, parameters=network.parameters())
-    x, y = map(paddle.to_tensor, _batch(workload, rank).values())
+    optimizer = getattr(paddle.optimizer, workload.optimizer)(RATE, parameters=network.parameters())
+    x, y = map(paddle.to_tensor, workload.batch_for(rank).values())
 
     def step() -> float:
         loss = paddle.nn.functional.cross_entropy(network(x), y)

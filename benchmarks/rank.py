@@ -25,6 +25,10 @@ ENGINES = {
 }
 
 
+def _workload(fields: list) -> Workload:
+    return Workload(fields[0], tuple(fields[1]), fields[2])
+
+
 @functools.cache
 def _step(workload: Workload, variant: str, copy: int = 0):
     module, function = ENGINES[sys.argv[1]]
@@ -33,7 +37,7 @@ def _step(workload: Workload, variant: str, copy: int = 0):
 
 def train(workload: list, variant: str, steps: int, *copy: int) -> float:
     """Seconds for all the steps. Each `copy` is a program of its own."""
-    step = _step(Workload(workload[0], tuple(workload[1])), variant, *copy)
+    step = _step(_workload(workload), variant, *copy)
     start = time.perf_counter()
     for _ in range(steps):
         step()
@@ -41,7 +45,7 @@ def train(workload: list, variant: str, steps: int, *copy: int) -> float:
 
 
 def checks(workload: list, steps: int) -> list[float]:
-    step = _step(Workload(workload[0], tuple(workload[1])), "together")
+    step = _step(_workload(workload), "together")
     return importlib.import_module("checks").time_in_rank(step, steps)
 
 
@@ -56,7 +60,7 @@ def learn(task: str, setting: str, seed: int, every: int) -> list:
 
 def buckets(workload: list, variant: str) -> list[int]:
     """The number of gradients in each."""
-    return list(map(len, _step(Workload(workload[0], tuple(workload[1])), variant).plan.buckets))
+    return list(map(len, _step(_workload(workload), variant).plan.buckets))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import codec_steps
 import collectives
 import convergence
 import cost_model
+import embedding_rows
 import line_rate
 import local_sgd
 import memory
@@ -29,6 +30,7 @@ PARTS = {
     "checks": checks,
     "splits": splits,
     "overlap": overlap,
+    "rows": embedding_rows,
     "threads": threads,
     "localsgd": local_sgd,
     "collectives": collectives,

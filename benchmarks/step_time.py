@@ -1,39 +1,77 @@
-"""What communication adds to a step on one host, beside DataParallel and DDP."""
+"""The whole step on one host, beside DataParallel, DDP, and ours without communication."""
 
 import operator
 from contextlib import ExitStack
 from functools import partial
-from statistics import median
+from pathlib import Path
+from statistics import geometric_mean, median
 
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 from pair import Pair, interleave, median_of, verdict
-from workloads import DEEP, RESNET18, WIDE
+from workloads import DEEP, RECOMMENDER, RESNET18, TRANSFORMER, WIDE
 
-ENGINES = ("ours", "DataParallel", "DDP")
+from paddle_collective.ops.process import processor
+
+# Each has two processes of its own.
+COLUMNS = {
+    "ours": ("ours", "together"),
+    "ours alone": ("ours", "alone"),
+    "DataParallel": ("DataParallel", "together"),
+    "DDP": ("DDP", "together"),
+}
 # With the steps in a round.
-WORKLOADS = {"deep": (DEEP, 40), "wide": (WIDE, 6), "ResNet-18": (RESNET18, 2)}
+WORKLOADS = {
+    "deep": (DEEP, 40),
+    "wide": (WIDE, 6),
+    "ResNet-18": (RESNET18, 2),
+    "Transformer": (TRANSFORMER, 2),
+    "recommender": (RECOMMENDER, 4),
+}
+CHART = Path(__file__).parents[1] / "build/whole-steps.svg"
 
 
 def measure(rounds: int) -> None:
-    for name, (workload, steps) in WORKLOADS.items():
+    print(f"\nms a step, and ours against it; {processor().get('model name')}")
+    print(f"{'':14}" + "".join(f"{column:>20}" for column in COLUMNS))
+    steps, ratios = {}, {}
+    for name, (workload, count) in WORKLOADS.items():
         with ExitStack() as stack:
-            pairs = {engine: stack.enter_context(Pair(engine)) for engine in ENGINES}
             trials = {
-                (engine, variant): partial(pairs[engine].step_ms, workload, variant, steps)
-                for engine in ENGINES
-                for variant in ("alone", "together")
+                column: partial(stack.enter_context(Pair(engine)).step_ms, workload, variant, count)
+                for column, (engine, variant) in COLUMNS.items()
             }
             times = interleave(trials, rounds)
+        steps[name] = {column: median(each) for column, each in times.items()}
+        ratios[name] = {c: median_of(operator.truediv, times["ours"], times[c]) for c in COLUMNS}
+        cells = (f"{steps[name][c]:12.2f} ({ratios[name][c]:.3f})" for c in COLUMNS)
+        print(f"  {name:12}{''.join(cells)}", flush=True)
 
-        print(f"\n{name + ', ms a step':24}{'alone':>9}{'together':>10}{'added':>9}{'ratio':>8}")
-        added, ratio = {}, {}
-        for engine in ENGINES:
-            alone, together = times[engine, "alone"], times[engine, "together"]
-            added[engine] = median_of(operator.sub, together, alone)
-            ratio[engine] = median_of(operator.truediv, together, alone)
-            print(
-                f"  {engine:22}{median(alone):9.2f}{median(together):10.2f}"
-                f"{added[engine]:9.2f}{ratio[engine]:8.3f}"
-            )
-        verdict("at most 1.10x the step without communication", ratio["ours"] <= 1.10)
-        for peer in ENGINES[1:]:
-            verdict(f"at most a third of what {peer} adds", added["ours"] <= added[peer] / 3)
+    def against(column: str) -> list[float]:
+        return [each[column] for each in ratios.values()]
+
+    least, mean = 1 / max(against("DataParallel")), 1 / geometric_mean(against("DDP"))
+    worst, added = max(against("DDP")), max(against("ours alone"))
+    verdict(f"at least 1.5x faster than DataParallel on each: {least:.2f}", least >= 1.5)
+    verdict(f"at least 1.2x faster than DDP by the geometric mean: {mean:.2f}", mean >= 1.2)
+    verdict(f"on none more than 1.25x DDP's step: {worst:.2f}", worst <= 1.25)
+    verdict(f"at most 1.10x the tuned step without communication: {added:.2f}", added <= 1.10)
+    _draw(steps)
+
+
+def _draw(steps: dict[str, dict[str, float]]) -> None:
+    engines = {"ours": "paddle-collective", "DDP": "PyTorch DDP", "DataParallel": "DataParallel"}
+    figure = Figure(figsize=(9, 2.1), layout="constrained")
+    panels = figure.subplots(1, len(steps), sharey=True)
+    for axes, (name, times) in zip(panels, steps.items(), strict=True):
+        values = [times[each] for each in engines]
+        bars = axes.barh([*engines.values()], values, color=["C0", "grey", "silver"])
+        axes.bar_label(bars, [f"{each:.3g}" for each in values], padding=2)
+        axes.set(title=name, xticks=[], xlim=(0, 1.3 * max(values)), frame_on=False)
+        axes.tick_params(left=False)
+    panels[0].invert_yaxis()
+    figure.suptitle(f"A whole training step on two ranks, in ms ({processor().get('model name')})")
+    CHART.parent.mkdir(exist_ok=True)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(CHART, metadata={"Date": None})
+    print(f"  drawn in {CHART}")

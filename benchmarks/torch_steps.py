@@ -41,21 +41,26 @@ def _resnet18() -> nn.Module:
 def step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    network = workload.mlp(nn) if workload.widths else _resnet18()
+    network = workload.network(nn, _resnet18, batch_first=True)
     if variant != "alone":
         if not distributed.is_initialized():
             store = f"file://{os.environ['BENCH_FOLDER']}/store"
             distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         # With its default buckets, PowerSGD's hook ended in a broken Gloo connection.
         one_bucket = {"bucket_cap_mb": 1024} if variant == "compression=powersgd" else {}
-        network = nn.parallel.DistributedDataParallel(network, **one_bucket)
+        network = nn.parallel.DistributedDataParallel(
+            network, gradient_as_bucket_view=True, **one_bucket
+        )
     if variant == "compression=fp16":
         network.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if variant == "compression=powersgd":
         state = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=WARMUP_STEPS)
         network.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9)
-    x, y = torch.randn(workload.input_shape), torch.randint(CLASSES, [workload.batch])
+    if workload.optimizer == "Adam":
+        optimizer = torch.optim.Adam(network.parameters(), lr=0.001, fused=True)
+    else:
+        optimizer = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9, fused=True)
+    x, y = map(torch.from_numpy, workload.batch_for(rank).values())
 
     def run() -> float:
         loss = nn.functional.cross_entropy(network(x), y)
