@@ -43,7 +43,9 @@ struct Window {
       before[axis] = of.pads_to_same ? lack / 2 : of.paddings[axis][0];
       after[axis] = of.pads_to_same ? lack - lack / 2 : of.paddings[axis][1];
       const int64_t room = size + before[axis] + after[axis] - reach;
-      size = size < 0 || w[axis + 2] < 0 || room < 0 ? -1 : room / stride + 1;
+      // Paddle rounds towards zero, so a filter may overhang the image by less than a stride.
+      if (room < 0) after[axis] -= room;
+      size = size < 0 || w[axis + 2] < 0 || room <= -stride ? -1 : room / stride + 1;
     }
   }
 };

@@ -40,11 +40,12 @@ UNSCALE, UPDATE_LOSS_SCALE = "check_finite_and_unscale", "update_loss_scaling"
 LOSS_SCALING = frozenset({UNSCALE, UPDATE_LOSS_SCALE})
 # Only their first input counts, even if their output is among the others.
 ASSIGNMENTS = named("assign assign_out")
-# Their result may lie in the memory of an input.
-VIEWS = named(
-    """as_complex as_real as_strided assign cast coalesce_tensor diagonal expand flatten
-    index_select_strided reshape share_buffer share_data slice split squeeze strided_slice
-    tensor_unfold transpose unbind unsqueeze view_dtype view_shape"""
+# The results of these and of their gradient ops have memory of their own. Any other op's may lie in
+# that of an input: a reshape's does, but so does what einsum keeps for its gradient.
+MAKE_NEW_MEMORY = named(
+    """add add_n batch_norm conv2d conv2d_transpose conv3d depthwise_conv2d divide embedding
+    group_norm layer_norm linear linear_v2 lookup_table lookup_table_v2 matmul matmul_v2 mul
+    multiply sign squared_l2_norm subtract"""
 )
 LOOKUP_GRADIENTS = named("embedding_grad lookup_table_grad lookup_table_v2_grad")
 SAVES = named("save save_combine")

@@ -11,7 +11,7 @@ from ..analysis.folding import Folded, constants_only_for, fold, users_of
 from ..analysis.gradients import has_type_of
 from ..ir.graph import Graph, Op, Var
 from ..ir.own_ops import FUSED_UPDATE
-from ..ir.paddle_ops import VIEWS, kind_of_optimizer, read_optimizer
+from ..ir.paddle_ops import MAKE_NEW_MEMORY, kind_of_optimizer, read_optimizer
 from ..ir.writer import COUNTER, Writer
 
 _KINDS = "sgd", "momentum", "nesterov", "adam"  # as in csrc/core/kernels/descent.h
@@ -103,10 +103,14 @@ def _earliest(update: Folded) -> int:
 def _with_views(variables: Iterable[Var]) -> set[Var]:
     pending = list(found := set(variables))
     while pending:
-        views = (op for op in pending.pop().readers if op.type in VIEWS or op.body)
-        pending += (new := {var for op in views for var in op.outputs} - found)
+        results = (var for op in pending.pop().readers if _may_view(op) for var in op.outputs)
+        pending += (new := {var for var in results if not var.name} - found)
         found |= new
     return found
+
+
+def _may_view(op: Op) -> bool:
+    return not (op.own or op.updates or op.type.removesuffix("_grad") in MAKE_NEW_MEMORY)
 
 
 def _add(writer: Writer, handle: Var, updates: list[Folded], watched: dict[str, int]) -> None:

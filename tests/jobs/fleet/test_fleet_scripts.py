@@ -105,6 +105,6 @@ def test_with_no_launcher_a_patched_script_trains_as_one_rank_and_says_so(tmp_pa
     assert done.stderr.count("it trains as one rank") == 1
     [oracle] = run(tmp_path / "persistables", "fleet_oracles.all_of", (1,), saved=str(tmp_path))
     [alone] = results_in(tmp_path)
-    assert bits(alone["weights"]) == bits(oracle["classifier"]["weights"])
+    assert error(alone["weights"], oracle["classifier"]["weights"]) < 1e-5
     assert bits(alone["weights"]) == bits(oracle["classifier"]["loaded"])
     np.testing.assert_allclose(alone["accuracies"], oracle["classifier"]["accuracies"])

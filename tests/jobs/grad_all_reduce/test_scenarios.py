@@ -58,9 +58,9 @@ def test_weights_loaded_on_one_rank_raise_until_they_are_broadcast(job, alone):
         assert error(parameters, alone[1]) <= 1e-10
 
 
-def test_one_changed_value_is_found_within_100_steps(job):
+def test_one_changed_value_is_found_within_two_updates(job):
     for message in job.of["one_value_changes_late"]:
-        assert f"before step 200, `{scenarios.WEIGHT}` differs" in message
+        assert f"before step 112, `{scenarios.WEIGHT}` differs" in message
 
 
 def test_a_changed_tensor_or_rate_raises_at_the_next_update_and_a_broadcast_mends_it(job):

@@ -74,15 +74,22 @@ def early_updates():
 def late_reader():
     """The backward pass reads a view of the weight long after that weight's gradient is ready."""
 
-    def model():
-        weight = models.weight_of([400, 400], "float64")
+    def by_reshape(hidden, weight):
         view = weight.reshape([400, 400])
         view.stop_gradient = True
-        hidden = paddle.matmul(nn.Linear(8, 400)(models.x()), view).tanh()
+        return paddle.matmul(hidden, view)
+
+    def by_einsum(hidden, weight):
+        return paddle.einsum("bi,ij->bj", hidden, weight.detach())
+
+    def model(multiply):
+        weight = models.weight_of([400, 400], "float64")
+        hidden = multiply(nn.Linear(8, 400)(models.x()), weight).tanh()
         return models.classify(paddle.matmul(hidden.tanh(), weight)[:, : models.CLASSES])
 
-    own, twin = beside_paddle(model, "sgd", where=ALONE)
-    return error(own.train().parameters(), twin.train().parameters())
+    builds = (functools.partial(model, each) for each in (by_reshape, by_einsum))
+    pairs = (beside_paddle(each, "sgd", where=ALONE) for each in builds)
+    return max(error(own.train().parameters(), twin.train().parameters()) for own, twin in pairs)
 
 
 @scenarios.add
@@ -179,6 +186,11 @@ def convolutions():
         convolve = functools.partial(functional.conv2d, **options, data_format=layout)
         shapes = shape, [int(groups * outputs), int(inputs), *kernel]
         found.append((shapes, options, *_beside_paddles_gradients(convolve, shapes, random)))
+    shapes, overhanging = (
+        ([2, 3, 2, 2], [4, 3, 3, 3]),
+        functools.partial(functional.conv2d, stride=2),
+    )
+    found.append((shapes, *_beside_paddles_gradients(overhanging, shapes, random)))
     return found
 
 

@@ -44,7 +44,7 @@ class PirWriter:
         self._from_scope = {name: Var(value) for name, value in self._block.kwargs().items()}
         self._handle: str | None = None  # one that this program sets
         # The executor prints every op at every step, so ops on the same tensors share a vector.
-        self._vectors: dict[tuple[Var, ...], Any] = {}
+        self._vectors: dict[tuple[Var, ...], tuple[int, Any]] = {}  # each with its position
         self._successors: dict[Var, Any] = {}  # of the results of ops that are to be removed
         self.go_before(None)
 
@@ -205,9 +205,10 @@ class PirWriter:
             _C_ops._run_custom_op(type_.type, token, self._value(tensors), *attributes.values())
             return
         key = tuple(tensors)
-        if key not in self._vectors:
-            self._vectors[key] = _pir_ops.builtin_combine(list(map(self._value, tensors)))
-        vector = self._vectors[key]
+        if key not in self._vectors or self._vectors[key][0] > self._position:
+            values = list(map(self._value, tensors))
+            self._vectors[key] = self._position, _pir_ops.builtin_combine(values)
+        vector = self._vectors[key][1]
         # Paddle's time is quadratic in the length of a vector, so build with one element and swap.
         results = _C_ops._run_custom_op(type_.type, token, [token], *attributes.values())
         op = results[0].get_defining_op()
