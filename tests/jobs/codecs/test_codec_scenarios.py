@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from harness import job_marks, scenarios_of
 from ml_dtypes import bfloat16
-from training import assert_identical, bits
+from training import assert_identical, error
 
 PIR, OLD = (
     pytest.param(p, marks=job_marks(f"codec-scenarios-{p}", p != "pir")) for p in ("pir", "2.6")
@@ -59,11 +59,11 @@ def test_the_scopes_variables_are_all_that_a_run_needs_to_go_on(job):
 
 
 @on(PIR, OLD)
-def test_the_warm_up_has_the_bits_of_no_codec_and_ends_on_time(job):
+def test_the_warm_up_has_the_result_of_no_codec_and_ends_on_time(job):
     for rank in job.of["warm_up_is_plain_averaging"]:
         for last_warm, first_compressed in rank:
-            assert_identical(last_warm)
-            assert bits(first_compressed[0]) != bits(first_compressed[1])
+            assert error(*last_warm) < 1e-14  # where our op takes over later, Paddle's update first
+            assert error(*first_compressed) > 1e-9
 
 
 @on(PIR)

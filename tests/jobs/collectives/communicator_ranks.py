@@ -165,6 +165,7 @@ def close_waits(comm):
 
 def an_exception_releases_the_peers(comm):
     group = comm.new_group(range(comm.size))
+    comm.barrier()  # or the failure may reach a rank that is still in new_group
     if comm.rank != 1:
         return failure_of(group.barrier)
     try:

@@ -13,7 +13,7 @@ import paddle
 from harness import TESTS
 from jobs.checkpoints.checkpoints_ranks import DILOCO, SHARDED, load, save
 from jobs.grad_all_reduce import legacy_ranks as legacy
-from training import Scenarios, ThreadedTraining, Training, outcome, own_rank
+from training import ALONE, Scenarios, ThreadedTraining, Training, outcome, own_rank
 
 from paddle_collective.ops import gpu, loader
 from paddle_collective.transpiler import (
@@ -166,7 +166,7 @@ def abort_in_a_step(aborts):
             before = training.train(range(steps)).parameters()
             clean.train(range(steps))
             if name == "local":
-                unharmed = clean.step_alone(Training("mlp", CASES[name][0]), steps)
+                unharmed = clean.step_alone(Training("mlp", CASES[name][0]).transpile(ALONE), steps)
             else:
                 unharmed = clean.train([steps]).parameters()
             if own_rank() == 1:
