@@ -106,18 +106,29 @@ def _transpile(startup, main, variant: str) -> transpiler.Plan | None:
 
 
 def dygraph_step(workload: Workload, rank: int, variant: str) -> Callable[[], object]:
+    """Paddle's own is "together". A "tuned" one has our tuning, and no communication."""
+    if variant == "patched":
+        transpiler.patch_fleet()
+    if variant == "tuned":
+        tune_process()
     network = _network(workload)
-    if variant == "together":
+    if variant in ("together", "patched"):
         paddle.distributed.init_parallel_env()
         network = paddle.DataParallel(network)
     optimizer = getattr(paddle.optimizer, workload.optimizer)(RATE, parameters=network.parameters())
     x, y = map(paddle.to_tensor, workload.batch_for(rank).values())
 
+    def loss_fn(x, y):
+        return paddle.nn.functional.cross_entropy(network(x), y)
+
     def step() -> float:
-        loss = paddle.nn.functional.cross_entropy(network(x), y)
+        loss = loss_fn(x, y)
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
         return loss.item()
 
-    return step
+    if variant != "compiled":
+        return step
+    compiled = transpiler.GradAllReduce().compile(loss_fn, optimizer)
+    return lambda: compiled(x, y).item()

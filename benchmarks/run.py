@@ -9,6 +9,7 @@ import codec_steps
 import collectives
 import convergence
 import cost_model
+import dygraph
 import embedding_rows
 import line_rate
 import local_sgd
@@ -27,6 +28,7 @@ import transpile_time
 
 PARTS = {
     "step": step_time,
+    "dygraph": dygraph,
     "checks": checks,
     "splits": splits,
     "overlap": overlap,

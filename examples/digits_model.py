@@ -15,11 +15,14 @@ TRAIN_X, TEST_X, TRAIN_Y, TEST_Y = train_test_split(
 )
 
 
+def classifier() -> Any:
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
 def build_logits() -> Any:
     # The same names each time, so that two programs share the parameters.
     with paddle.utils.unique_name.guard():
-        x = paddle.static.data("x", [None, 64], "float32")
-        return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))(x)
+        return classifier()(paddle.static.data("x", [None, 64], "float32"))
 
 
 def build_training() -> Any:
@@ -51,4 +54,8 @@ def print_accuracy(scope: Any = None) -> None:
         logits = build_logits()
     exe = paddle.static.Executor()
     [scores] = exe.run(program, feed={"x": TEST_X}, fetch_list=[logits], scope=scope)
+    print_score(scores)
+
+
+def print_score(scores: np.ndarray) -> None:
     print(f"held-out accuracy: {np.mean(scores.argmax(axis=1) == TEST_Y):.1%}")

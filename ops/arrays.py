@@ -74,21 +74,25 @@ def require_dtype(dtype: str, name: str) -> None:
         raise ValueError(f"{name} is {dtype}. Convert it to one of {', '.join(DTYPES)}.")
 
 
-def _over_tensor(tensor: Any, is_written: bool, name: str) -> tuple[Any, bool]:
-    dtype = _dtype_of(tensor)
-    require_dtype(dtype, name)
+def view_of(tensor: Any, name: str = "tensor") -> Any:
+    """A Paddle tensor's own memory, gaps and all. Its bfloat16 shows as float16."""
+    require_dtype(dtype := _dtype_of(tensor), name)
     stored = np.dtype(dtype.replace("bfloat16", "float16"))
     if 0 in tensor.shape:
-        return np.empty(tensor.shape, stored), dtype == "bfloat16"
+        return np.empty(tensor.shape, stored)
     if not (tensor.is_dense() and tensor._is_initialized() and tensor.place.is_cpu_place()):
         raise ValueError(f"{name} must be a dense tensor on the CPU. Pass {name}.cpu().")
-    if not tensor.is_contiguous() and is_written:
+    return np.asarray(_TensorMemory(tensor, stored))
+
+
+def _over_tensor(tensor: Any, is_written: bool, name: str) -> tuple[Any, bool]:
+    array = view_of(tensor, name)
+    if is_written and array.size and not tensor.is_contiguous():
         raise ValueError(
             f"{name} is written in place, but is not contiguous. Pass {name}.clone().contiguous(), "
             "and read the result from that."
         )
-    array = np.asarray(_TensorMemory(tensor, stored))
-    return np.require(array, requirements="C"), dtype == "bfloat16"
+    return np.require(array, requirements="C"), _dtype_of(tensor) == "bfloat16"
 
 
 class _TensorMemory:

@@ -16,20 +16,23 @@ _FOUND_OUT = "--job_id="  # as in csrc/core/control/job.h
 _FLEETRUN = ("fleetrun", "paddle.distributed.launch")
 
 
-class _Launcher(NamedTuple):
+class Launcher(NamedTuple):
     name: str
     size: str  # the variables that it sets
     rank: str
+    on_host: str  # the number of tasks on this host
 
 
 # Those that may run inside another come before it. SLURM_NTASKS would not do: a batch script has
 # it too.
-_OTHERS = (
-    _Launcher("torchrun", "WORLD_SIZE", "RANK"),
-    _Launcher("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    _Launcher("mpirun", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"),
-    _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
-    _Launcher("mpirun", "PMI_SIZE", "PMI_RANK"),
+OTHERS = (
+    Launcher("torchrun", "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"),
+    Launcher(
+        "mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    ),
+    Launcher("mpirun", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"),
+    Launcher("mpirun", "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),
 )
 
 
@@ -39,13 +42,13 @@ def under_launcher() -> bool:
     If so it must not fall back on training alone: `endpoints()` gives its job, or raises.
     """
     try:
-        return bool(_stated_endpoints() or _sign_of_peers())
+        return bool(stated_endpoints() or _sign_of_peers())
     except ValueError:
         return True
 
 
 def endpoints() -> str:
-    if stated := _stated_endpoints():
+    if stated := stated_endpoints():
         return stated
     script = sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "train.py"
     fleetrun = f"    fleetrun --host 127.0.0.1 --nproc_per_node 2 {shlex.quote(script)}\n"
@@ -54,12 +57,14 @@ def endpoints() -> str:
             "no endpoints were given, and no launcher started this process. Start it with\n"
             f"{fleetrun}or pass rank= and endpoints=."
         )
-    rank, apart = "<its rank>", ""
-    if other := _other_launcher():
+    rank, apart, meet = "<its rank>", "", "Start a single launcher:"
+    for other in other_launchers()[:1]:
         rank = f"${other.rank}"
+        task = f"paddle-collective run {shlex.quote(script)}"
+        meet = f"Let each task be `{task}`, and they meet. Or start a single launcher:"
         apart = f"\nIf they are meant to train apart, set PADDLE_TRAINER_ENDPOINTS={ALONE}."
     raise ValueError(
-        f"{sign}, but it has no endpoints, so each would train alone. Start a single launcher:\n"
+        f"{sign}, but it has no endpoints, so each would train alone. {meet}\n"
         f"{fleetrun}or one on each host, with --ips A,B --start_port 6170 and its own address as "
         "--host. Or keep the tasks, and set in each\n"
         f"    PADDLE_TRAINER_ID={rank} PADDLE_TRAINER_ENDPOINTS=<address:port of every rank, "
@@ -75,7 +80,7 @@ def job_id() -> str:
     return _id_of_fleetrun(folder, pod) if folder and pod else ""
 
 
-def _stated_endpoints() -> str:
+def stated_endpoints() -> str:
     if stated := os.environ.get("PADDLE_TRAINER_ENDPOINTS"):
         return stated
     backup = os.environ.get("PADDLE_BACKUP_ENV_PATH")
@@ -100,7 +105,7 @@ def _endpoints_in(backup: str, pod: str | None) -> str:
 
 
 def _sign_of_peers() -> str | None:
-    if other := _other_launcher():
+    for other in other_launchers()[:1]:
         return f"{other.name} started this process as one of {_number(other.size)} ({other.size})"
     for name, alone in (("PADDLE_TRAINERS_NUM", 1), ("PADDLE_TRAINER_ID", 0)):
         if _number(name) > alone:
@@ -108,15 +113,12 @@ def _sign_of_peers() -> str | None:
     return None
 
 
-def _other_launcher() -> _Launcher | None:
+def other_launchers() -> list[Launcher]:
+    """Those that have started this process as one of several tasks."""
     # Under `srun --pty bash` only one task has the terminal, and what is typed there runs once.
     is_typed = "SLURM_PTY_PORT" in os.environ and _number("SLURM_TASK_PID") != os.getpid()
-    for other in _OTHERS:
-        if is_typed and other.name == "srun":
-            continue
-        if _number(other.size) > 1 and other.rank in os.environ:
-            return other
-    return None
+    found = (each for each in OTHERS if _number(each.size) > 1 and each.rank in os.environ)
+    return [each for each in found if not (is_typed and each.name == "srun")]
 
 
 def _number(variable: str) -> int:

@@ -116,7 +116,13 @@ def build(recipe: Recipe) -> Path:
     try:
         cache.mkdir(parents=True, exist_ok=True)
         # All ranks start together: one compiles, and the others find its result.
-        with filelock.FileLock(library.with_suffix(".lock"), timeout=_BUILD_SECONDS):
+        lock = filelock.FileLock(library.with_suffix(".lock"), timeout=_BUILD_SECONDS)
+        try:
+            held = lock.acquire(timeout=1)
+        except filelock.Timeout:
+            print("paddle-collective: waiting for another process's compiler", file=sys.stderr)
+            held = lock.acquire()
+        with held:
             if fault := fault_of(library):
                 _compile(recipe, library, fault)
     except (OSError, subprocess.TimeoutExpired) as error:

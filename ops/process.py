@@ -1,6 +1,7 @@
 """Tunes this process for training on the CPU, and leaves alone whatever the user has set."""
 
 import ctypes
+import functools
 import os
 import re
 from pathlib import Path
@@ -43,6 +44,12 @@ def tune_process(threads: int = 1) -> dict[str, str]:
     return _done
 
 
+def tune_math_library() -> None:
+    """Only that part, which cannot wait until something has been computed."""
+    if wants_tuning():
+        _math_library()
+
+
 def processor() -> dict[str, str]:
     """The fields that /proc/cpuinfo has for the first core, or none."""
     try:
@@ -76,6 +83,7 @@ def _is_glibc_malloc(process: ctypes.CDLL) -> bool:
     return own.value == glibcs.value
 
 
+@functools.cache
 def _math_library() -> str:
     import paddle
 
@@ -95,7 +103,8 @@ def _math_library() -> str:
     if chosen == best:
         return f"MKL runs its {_MKL_PATHS[best][0]} kernels on this AMD processor"
     return (
-        "too late, and slow: MKL had already computed something. Call transpile() before that, "
+        "too late, and slow: MKL had already computed something. Call transpile(), compile() or "
+        "patch_fleet() before that, "
         f"or set {_MKL_TYPE}={best} on this host"
     )
 

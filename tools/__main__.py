@@ -5,8 +5,10 @@ from importlib.metadata import version
 from ..ops import CommunicationError
 from ..ops.loader import BuildError
 from . import build, doctor, predict, profile, report
+from .run import command as run
 
 SUBCOMMANDS = {
+    "run": run,
     "doctor": doctor,
     "build": build,
     "profile": profile,

@@ -1,5 +1,7 @@
+#include <fcntl.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <future>
@@ -7,6 +9,7 @@
 #include "core/base/error.h"
 #include "core/control/address.h"
 #include "core/control/agreement.h"
+#include "core/control/handshake.h"
 #include "core/control/own_address.h"
 #include "core/control/process.h"
 #include "python/module.h"
@@ -81,11 +84,37 @@ void compare_keys(int rank, std::vector<std::string> endpoints, std::string job_
   met.get();
 }
 
+// Either end of a handshake, on a connected socket that does not block. Returns false if the other
+// end has closed or is silent, and throws if it has another key.
+bool prove_key(int socket, bool is_caller, std::string secret, std::string origin,
+               const std::string& purpose, const std::string& other, double seconds) {
+  nanobind::gil_scoped_release released;
+  const Key key(std::move(secret), std::move(origin));
+  Fd own([&] { return fcntl(socket, F_DUPFD_CLOEXEC, 0); });
+  Handshake handshake =
+      is_caller ? Handshake::call(key, purpose, std::move(own), SocketAddress::of_peer(socket))
+                : Handshake::answer(key, purpose, std::move(own));
+  Link& link = handshake.link();
+  for (const auto start = Clock::now(); Clock::now() - start < Seconds(seconds);) {
+    const Handshake::State state = handshake.advance({Message::Type::kHello});
+    if (state == Handshake::State::kOtherKey || state == Handshake::State::kRelayed) {
+      throw CommunicationError(explain_refusal(state, other, key));
+    }
+    const bool is_proven = state == Handshake::State::kProven;
+    if (is_proven && (is_caller ? !link.has_unsent() : link.receive(0).has_value())) return true;
+    if (state == Handshake::State::kBroken || link.broken()) break;
+    pollfd readable{socket, POLLIN, 0};
+    poll(&readable, 1, 50);
+  }
+  return false;
+}
+
 }  // namespace
 
 void define_rendezvous(nanobind::module_& module) {
   module.def("rendezvous", &rendezvous);
   module.def("compare_keys", &compare_keys);
+  module.def("prove_key", &prove_key);
 }
 
 }  // namespace pdc::python

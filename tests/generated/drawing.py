@@ -19,9 +19,27 @@ class Script(NamedTuple):
     options: dict
     events: tuple[tuple, ...]  # each is the name of a method of `Performer`, and its arguments
     shares: str  # "equal", "unequal" or "masked"
+    front_end: str = "static"  # or "compiled", or "wrapped" in a patched DataParallel
 
 
-def draw(seed, ranks):
+def draw(seed, ranks, can_compile):
+    script = _draw_static(seed, ranks)
+    front_end = random.Random(str(seed)).choice(["static", "static", "compiled", "wrapped"])
+    if front_end == "compiled" and can_compile and script.rewriter != "MultiThread":
+        events = tuple(each for each in script.events if each[0] != "add_average")
+        return script._replace(front_end=front_end, events=events)
+    if front_end == "wrapped" and script.rewriter == "GradAllReduce":
+        # It takes a plain mean, and has no plan to save or to join.
+        options = script.options | {"backend": "auto"}
+        options.pop("compression", None)
+        events = [each for each in script.events if each[0] in ("steps", "set_on_all")]
+        events += [(*e[:-1], "steps") for e in script.events if e[0] == "set_on_one"]
+        events = (*events, ("steps", 3))
+        return script._replace(front_end=front_end, options=options, events=events, shares="equal")
+    return script
+
+
+def _draw_static(seed, ranks):
     choices = random.Random(seed)
     pick, chance = choices.choice, lambda share: choices.random() < share
     rewriter = pick(

@@ -4,7 +4,7 @@ import warnings
 
 import paddle  # noqa: F401  the harness forks the ranks of a module that imports it
 from generated.drawing import draw
-from generated.performer import perform
+from generated.performer import IS_LEGACY, perform
 
 from paddle_collective.ops import Communicator
 
@@ -12,5 +12,5 @@ from paddle_collective.ops import Communicator
 def scripts(first, count):
     warnings.simplefilter("ignore")
     with Communicator.from_env() as ranks:
-        seeds = range(first, first + count)
-        return [perform(draw(seed, ranks.size), ranks, f"script-{seed}") for seed in seeds]
+        drawn = (draw(seed, ranks.size, not IS_LEGACY) for seed in range(first, first + count))
+        return [perform(each, ranks, f"script-{each.seed}") for each in drawn]

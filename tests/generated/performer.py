@@ -13,12 +13,14 @@ from paddle_collective import transpiler
 from paddle_collective.transpiler import CheckpointError, TranspileError
 
 from . import drawing
+from .layers import CompiledJob, WrappedJob
 from .programs import Job
 from .reference import LocalSteps, Reference, SharedGradients
 
 IS_LEGACY = paddle.__version__.startswith("2.")
 FOREIGN = "checkpoint-2", "checkpoint-500"
-DRIFT = "call broadcast_parameters(plan)"
+DRIFT = "After one rank has loaded or set weights, call"
+_JOBS = {"static": Job, "compiled": CompiledJob, "wrapped": WrappedJob}
 # The events that make up what a model has become. The others save, load, or change no weight.
 _REPLAYED = ("steps", "join", "set_on_all", "set_on_one", "synchronize", "nan", "save_ahead")
 
@@ -31,10 +33,10 @@ class Saved(NamedTuple):
 
 
 def perform(script, ranks, folder):
-    """`ranks` is a Communicator. Returns the events that ran, or none after a refusal."""
+    """`ranks` is a Communicator. Returns the front end that ran, or None after a refusal."""
     if words := _refusal_of(script):
         _expect(words, lambda: Job(script), TranspileError)
-        return []
+        return None
     performer = Performer(script, ranks, Path(folder, "checkpoints"))
     performer.perform(script.events)
     if performer.has_codec:
@@ -42,11 +44,11 @@ def perform(script, ranks, folder):
         twin = Performer(script, ranks, Path(folder, "twin"))
         twin.perform(performer.history)
         assert not twin.reference.is_finite or bits(twin.ends) == bits(performer.ends)
-    return [event[0] for event in script.events]
+    return script.front_end
 
 
 def _refusal_of(script):
-    if not (script.table == "sparse" and IS_LEGACY):
+    if not (script.table == "sparse" and IS_LEGACY and script.front_end == "static"):
         return None
     options, has_momentum = script.options, script.optimizer == "momentum"
     if script.rewriter == "LocalSGD":
@@ -111,7 +113,7 @@ class Performer:
         if self.job:
             self.job.close()
         self.job, self._rewriter, self._chain = (
-            Job(self._script, rewriter, seed).start(),
+            _JOBS[self._script.front_end](self._script, rewriter, seed).start(),
             rewriter,
             [],
         )
@@ -128,7 +130,7 @@ class Performer:
         return [drawing.batch(self._script, runs, rank) for rank in range(self._ranks.size)]
 
     def _run(self, feed):
-        self.job.training.run(feed)
+        self.job.run(feed)
         self.job.step_scheduler()
 
     def _save(self, keep=1):
@@ -270,5 +272,5 @@ class Performer:
             _expect(DRIFT, lambda: self.join([0] * self._ranks.size))
         elif goes_on_to == "synchronize" and self._is_local:
             _expect(DRIFT, self.synchronize)
-        transpiler.broadcast_parameters(self.job.plan, root, **self.job.where)
+        self.job.broadcast(root)
         self.reference.broadcast(root)

@@ -34,56 +34,76 @@ class OwnSchedule(lr.LRScheduler):
         return self.base_lr / 2 ** len(self.halvings)
 
 
+class Network(nn.Layer):
+    """It gives the loss, in either mode."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.inputs = [
+            "x",
+            "y",
+            *["ids"] * bool(script.table),
+            *["mask"] * (script.shares == "masked"),
+        ]
+        if script.table:
+            is_sparse = script.table == "sparse"
+            self.table = nn.Embedding(TABLE_ROWS, FEATURES, sparse=is_sparse, weight_attr="table")
+        widths, self.linears = (FEATURES, *script.hidden, OUTPUTS), nn.LayerList()
+        for layer in range(len(widths) - 1):
+            is_frozen = script.freezes_first_bias and layer == 0
+            bias = paddle.ParamAttr(f"b{layer}", trainable=not is_frozen)
+            self.linears.append(nn.Linear(*widths[layer : layer + 2], f"w{layer}", bias))
+
+    def forward(self, x, y, ids=None, mask=None):
+        values = x if ids is None else x + self.table(ids)
+        for layer, linear in enumerate(self.linears):
+            values = linear(paddle.tanh(values) if layer else values)
+        if mask is None:
+            return nn.functional.mse_loss(values, y)
+        return (nn.functional.mse_loss(values, y, "none") * mask).sum() / mask.sum()
+
+
+def optimizer_of(script, parameters=None):
+    schedules = {
+        None: lambda: RATE,
+        "steps": lambda: lr.StepDecay(RATE, 6, 0.5),
+        "own": OwnSchedule,
+    }
+    rate, kinds = schedules[script.schedule](), paddle.optimizer
+    return {
+        "sgd": lambda: kinds.SGD(rate, parameters),
+        "momentum": lambda: kinds.Momentum(rate, MOMENTUM, parameters),
+        "adam": lambda: kinds.Adam(rate, MOMENTUM, BETA_2, EPSILON, parameters),
+        "clipped": lambda: kinds.SGD(rate, parameters, grad_clip=nn.ClipGradByGlobalNorm(CLIP)),
+    }[script.optimizer]()
+
+
+def rewriter_of(script, other=None):
+    """Its class and its options."""
+    options = dict(script.options)
+    if codec := options.get("compression"):
+        options["compression"] = _CODECS.get(codec, codec)
+    if other == "ShardedOptimizer":
+        options.pop("bucket_bytes", None)
+    return getattr(transpiler, other or script.rewriter), options
+
+
 class Job:
     def __init__(self, script, rewriter=None, seed=0):
         self._script, self._stack, self.has_average = script, contextlib.ExitStack(), False
         self._is_threaded = "threads" in script.options
         kind = ThreadedTraining if self._is_threaded else Training
-        self.training = kind(self._model, self._optimizer, "float64", seed)
-        options = dict(script.options)
-        if codec := options.get("compression"):
-            options["compression"] = _CODECS.get(codec, codec)
-        if rewriter == "ShardedOptimizer":
-            options.pop("bucket_bytes", None)
-        self.training.transpile(
-            rewriter=getattr(transpiler, rewriter or script.rewriter), **options
-        )
+        self.training = kind(self._model, lambda: optimizer_of(script), "float64", seed)
+        kind, options = rewriter_of(script, rewriter)
+        self.training.transpile(rewriter=kind, **options)
         self.plan = self.training.plan
 
     def _model(self):
-        script, self._named = self._script, {}
-        values = paddle.static.data("x", [-1, FEATURES], "float64")
-        if script.table:
-            table = nn.Embedding(
-                TABLE_ROWS, FEATURES, sparse=script.table == "sparse", weight_attr="table"
-            )
-            values = values + table(paddle.static.data("ids", [-1], "int64"))
-        widths = FEATURES, *script.hidden, OUTPUTS
-        for layer in range(len(widths) - 1):
-            is_frozen = script.freezes_first_bias and layer == 0
-            bias = paddle.ParamAttr(f"b{layer}", trainable=not is_frozen)
-            linear = nn.Linear(*widths[layer : layer + 2], f"w{layer}", bias)
-            values = linear(paddle.tanh(values) if layer else values)
-        self._last_weight = linear.weight
-        target = paddle.static.data("y", [-1, OUTPUTS], "float64")
-        if script.shares != "masked":
-            return nn.functional.mse_loss(values, target)
-        mask = paddle.static.data("mask", [-1, OUTPUTS], "float64")
-        return (nn.functional.mse_loss(values, target, "none") * mask).sum() / mask.sum()
-
-    def _optimizer(self):
-        schedules = {
-            None: lambda: RATE,
-            "steps": lambda: lr.StepDecay(RATE, 6, 0.5),
-            "own": OwnSchedule,
-        }
-        rate, kinds = schedules[self._script.schedule](), paddle.optimizer
-        return {
-            "sgd": lambda: kinds.SGD(rate),
-            "momentum": lambda: kinds.Momentum(rate, MOMENTUM),
-            "adam": lambda: kinds.Adam(rate, MOMENTUM, BETA_2, EPSILON),
-            "clipped": lambda: kinds.SGD(rate, grad_clip=nn.ClipGradByGlobalNorm(CLIP)),
-        }[self._script.optimizer]()
+        network = Network(self._script)
+        self._last_weight = network.linears[-1].weight
+        shapes = {"x": [-1, FEATURES], "ids": [-1], "y": [-1, OUTPUTS], "mask": [-1, OUTPUTS]}
+        dtypes = dict.fromkeys(shapes, "float64") | {"ids": "int64"}
+        return network(**{n: paddle.static.data(n, shapes[n], dtypes[n]) for n in network.inputs})
 
     def start(self):
         if self._is_threaded:
@@ -96,6 +116,12 @@ class Job:
 
     def close(self):
         self._stack.close()
+
+    def run(self, feed):
+        self.training.run(feed)
+
+    def broadcast(self, root):
+        transpiler.broadcast_parameters(self.plan, root, **self.where)
 
     def add_average(self):
         """After `transpile()`, and after the startup program too."""

@@ -19,9 +19,11 @@ BATCHES = [
 
 @pytest.mark.parametrize("paddle", ["pir", "2.6"])
 @pytest.mark.parametrize(
-    ("first", "count", "hosts"), [(2000, 25, (1, 1)), (628, 1, (1, 1)), *BATCHES], ids=str
+    ("first", "count", "hosts"), [(2075, 25, (1, 1)), (628, 1, (1, 1)), *BATCHES], ids=str
 )
 def test_generated_scripts(tmp_path, paddle, first, count, hosts):
     arguments = {"first": first, "count": count, "paddle": paddle, "patience": 900}
-    events, *_ = run(tmp_path, "generated.scripts", hosts, **arguments)
-    assert sum(map(bool, events)) > 0.8 * count, "too many were refused outright"
+    front_ends, *_ = run(tmp_path, "generated.scripts", hosts, **arguments)
+    assert sum(map(bool, front_ends)) > 0.8 * count, "too many were refused outright"
+    if count > 1:
+        assert {"static", "wrapped"} | ({"compiled"} if paddle == "pir" else set()) <= {*front_ends}

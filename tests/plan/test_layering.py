@@ -7,7 +7,8 @@ import pytest
 from harness import ROOT
 
 # Each may use only those before it.
-PYTHON = "ops errors ir analysis codecs plan rewrite runtime rewriters static frontends tools"
+PYTHON = """ops errors ir analysis codecs plan rewrite runtime capture rewriters static frontends
+    tools"""
 CORE = """base trace control transport kernels collectives codecs swap process_group device replica
     algorithms"""
 CUDA = "kernels nccl codecs device"
@@ -23,7 +24,8 @@ ALGORITHMS = {
     r'compression="int8"': "block",
     r'"fp16"': "block",
     r'"bf16"': "block",
-    r"grad_?all_?reduce": "grad_all_reduce|multi_thread|one_bit_adam|sharded_",  # and those on it
+    # And those that are built on it.
+    r"grad_?all_?reduce": "grad_all_reduce|multi_thread|one_bit_adam|sharded_|dygraph/",
 }
 
 

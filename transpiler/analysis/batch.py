@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from ..ir import arithmetic, axes
-from ..ir.graph import Graph, Kind, Op, Var
+from ..ir.graph import SETTING, Graph, Kind, Op, Var
 
 
 class _Size(NamedTuple):
@@ -30,7 +30,8 @@ class Batch:
             needed.update(loss for seed, loss in losses if seed is op)
         self.ops.reverse()
         # What differs between replicas. All else is from parameters, constants and collectives.
-        self.data = {var for var in graph.variables.values() if var.kind is Kind.FEED}
+        feeds = (var for var in graph.variables.values() if var.kind is Kind.FEED)
+        self.data = {var for var in feeds if not var.name.startswith(SETTING)}
         for op in self.ops:
             if op.varies or not (self.data.isdisjoint(op.inputs) or self._is_shared(op)):
                 self.data.update(v for v in op.outputs if v.kind is Kind.TEMPORARY)

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 from .own_ops import DECLARED, Effect, OwnOp
 
+# Begins the name of a feed that is no part of the batch, such as a table of class weights.
+SETTING = "paddle_collective.setting_"
+
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 

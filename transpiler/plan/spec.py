@@ -164,6 +164,11 @@ class Spec:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self.backend.hosts, self.terms)).encode()).hexdigest()[:16]
 
+    def runs_like(self, other: "Spec") -> bool:
+        """Whether one running algorithm can serve the programs of both."""
+        weights = (each.weighting and each.weighting[:3] for each in (self, other))
+        return self.fingerprint == other.fingerprint and len(set(weights)) == 1
+
     def document(self) -> dict[str, Any]:
         """For csrc/core/base/spec.h. Ops bring the state, so it has only the watched names."""
         fields = self._fields()

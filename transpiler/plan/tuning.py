@@ -28,7 +28,7 @@ def bucket_limit(training: TrainingGraph, draft: Spec, most: float = math.inf) -
     total = sum(type_.nbytes for type_ in types)
     hosts, cost = draft.backend.hosts, draft.cost
     between_hosts = any(hosts)
-    by_rule = _by_rule(total, between_hosts)
+    by_rule = limit_by_rule(total, between_hosts)
     if cost is None or len(hosts) == 1 or not cost.profile.machine.op_seconds:
         return by_rule
     if cost.crosses_hosts != between_hosts:
@@ -50,7 +50,7 @@ def bucket_limit(training: TrainingGraph, draft: Spec, most: float = math.inf) -
     return min(tied, key=lambda limit: abs(math.log(limit / by_rule)))
 
 
-def _by_rule(total: int, between_hosts: bool) -> int:
+def limit_by_rule(total: int, between_hosts: bool) -> int:
     """Each bucket costs three ops and a wait for all ranks, so they should not be many.
 
     But the network idles until the first is full, and the last cannot overlap anything, so there

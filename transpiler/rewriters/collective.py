@@ -1,5 +1,6 @@
 """The steps that all rewriters share: analyse, plan, rewrite, verify."""
 
+import copy
 import dataclasses
 import gc
 import itertools
@@ -18,6 +19,7 @@ from ..analysis.gradients import row_to_add, unsafe_lookups
 from ..analysis.roles import Role, TrainingGraph, analyse, with_synchronised_batch_norms
 from ..analysis.update_settings import update_settings
 from ..analysis.weight import find_weight
+from ..capture.step import Step
 from ..codecs.codec import Compression, codec_of
 from ..codecs.packing import plan_packing, workers_of
 from ..errors import TranspileError, checking_arguments
@@ -35,8 +37,9 @@ from ..rewrite.verifier import verify
 from ..runtime.changes import note_as_verified
 from ..runtime.guard import guard
 from ..runtime.hooks import Hooks
+from ..runtime.launch import launched_cluster
 from ..runtime.plan import Plan
-from ..runtime.plans import register
+from ..runtime.plans import attach, register
 from ..runtime.speed import speed_up
 
 MAX_COUNT = 2**31 - 1
@@ -162,6 +165,30 @@ class Collective:
         guard.watch()
         return plan
 
+    def compile(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: Any,
+        *,
+        input_spec: Any = None,
+        weight: Any = None,
+    ) -> Step:
+        """Capture a whole dygraph step as one program, and transpile that. It needs Paddle 3.
+
+        `loss_fn(*tensors)` returns the loss, or a tuple that begins with it. The step returns the
+        same, and has updated the optimizer's parameters. Its `plan` serves like `transpile()`'s.
+        `input_spec` has an example or an InputSpec for each argument. With it the step is captured
+        now, and this waits for all ranks; without it, that happens in the first call.
+        `weight` is as for `transpile()`: a number, or a function of the same arguments.
+        """
+        hide_key()
+        if getattr(self, "threads", 1) > 1:
+            raise TranspileError(
+                "compile() serves ranks that are processes, not threads. Use GradAllReduce, and "
+                "start the script with `paddle-collective run`."
+            )
+        return Step(copy.copy(self)._rewrite_captured, loss_fn, optimizer, input_spec, weight)
+
     # A rewriter overrides the first two, and with Capability.PADDLE_OPS the third.
 
     def _plan(self, training: TrainingGraph, draft: Spec) -> Spec:
@@ -207,6 +234,24 @@ class Collective:
                 f"{type(self).__name__} defines {hooks[0]}, a hook of Paddle's own transpiler that "
                 "would never be called. Make that change to the program before transpile()."
             )
+
+    def _rewrite_captured(
+        self, main: Program, weight: Any, pairs: Any, running: Plan | None
+    ) -> Plan:
+        """A rank may capture anew by itself, so a plan that fits goes on, and tells no other."""
+        ir = adapter_for(main)
+        if running and running.key:
+            training = self._weigh(self._analyse(ir.read(main), pairs), weight)
+            spec = self._specify(training, running.spec.backend, running.spec.cost)
+            if spec.runs_like(running.spec):
+                self._rewrite_main(main, training, spec, running.cluster, running.key)
+                verify(graph := ir.read(main), spec.state)
+                note_as_verified(main, graph)
+                attach(running, main)
+                return running
+        cluster = launched_cluster()
+        where = ir.new_program(), main, cluster.rank, cluster.endpoints
+        return self.transpile(*where, params_grads=pairs, weight=weight)
 
     def _choose_backend(self, cluster: Cluster) -> tuple[Backend, CostModel | None]:
         name = resolve_backend(self.backend, self._needs_own_ops())

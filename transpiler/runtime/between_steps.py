@@ -10,44 +10,47 @@ from .changes import catch_up, keep_local
 from .checkpoint.agreement import check_weights
 from .checkpoint.together import ranks_of, together
 from .job import Job
-from .plan import Plan
-from .programs import broadcast_program, executor_for, program_of, require_plan
+from .plan import Plan, PlanOfStep
+from .programs import broadcast_program, executor_for, opened, program_of
 from .scopes import handle_in, has_value, read
 
 
-def broadcast_parameters(plan: Plan, root: int = 0, *, scope: Any = None) -> None:
+def broadcast_parameters(plan: Plan | PlanOfStep, root: int = 0, *, scope: Any = None) -> None:
     """Give every replica one rank's parameters, buffers and optimizer state. All ranks call it.
 
     Use it after one rank has loaded or set weights; of several threads, its first counts.
     `scope` defaults to those of the plan's open `Replicas`, or else to the global scope.
     """
-    require_plan(plan)
-    root = whole_number("root", root, 0, plan.size - 1)
-    if plan.key is None:
-        return
-    job = Job(plan, scope)
-    if plan.spec.backend.library:  # whose ops would take a step's data for the broadcast
+    with opened(plan, scope) as (own, own_scope):
+        root = whole_number("root", root, 0, own.size - 1)
+        if own.key:
+            _broadcast(Job(own, own_scope), root)
+
+
+def _broadcast(job: Job, root: int) -> None:
+    if job.spec.backend.library:  # whose ops would take a step's data for the broadcast
         with together(job, Occasion.SYNCHRONIZE) as ranks:
             ranks.each(lambda: None)
     job.note_changes()
-    job.run(broadcast_program(plan, root))
+    job.run(broadcast_program(job.plan, root))
     job.accept_changes()
 
 
-def synchronize(plan: Plan, *, scope: Any = None) -> None:
+def synchronize(plan: Plan | PlanOfStep, *, scope: Any = None) -> None:
     """Average now what differs between replicas: LocalSGD's parameters, and running statistics.
 
     All ranks must call it. Use it before evaluating or saving. The schedule of averages and
     the outer optimizer go on as before. `scope` is as for `broadcast_parameters`.
     """
-    require_plan(plan)
-    names = plan.spec.state.averaged + plan.spec.state.with_role(Role.STATISTICS)
-    if names and plan.spec.replicas > 1:
-        job = Job(plan, scope)
-        if plan.spec.state.averaged or plan.spec.backend.library:
-            check_weights(job, Occasion.SYNCHRONIZE)
-        job.run(program_of(plan, lambda emit: emit.average(names)))
-        job.accept_changes()
+    with opened(plan, scope) as (own, own_scope):
+        spec = own.spec
+        names = spec.state.averaged + spec.state.with_role(Role.STATISTICS)
+        if names and spec.replicas > 1:
+            job = Job(own, own_scope)
+            if spec.state.averaged or spec.backend.library:
+                check_weights(job, Occasion.SYNCHRONIZE)
+            job.run(program_of(own, lambda emit: emit.average(names)))
+            job.accept_changes()
 
 
 def start_late(plan: Plan, scope: Any) -> None:

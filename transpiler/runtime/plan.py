@@ -1,5 +1,7 @@
 """What `transpile()` returns."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -69,3 +71,12 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.fingerprint} of rank {self.rank} of {self.size}>"
+
+
+class PlanOfStep:
+    """Stands for the plan of a compiled step, which has a scope of its own."""
+
+    rank: int
+    size: int
+    # Gives that plan and that scope, in static mode, and in step with the script's own objects.
+    between_steps: Callable[[], AbstractContextManager[tuple[Plan, Any]]]

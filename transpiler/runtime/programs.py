@@ -1,6 +1,7 @@
 """Small programs that run in a plan's scopes, beside its own two."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -13,7 +14,7 @@ from ..plan.state import Placement
 from ..rewrite.emitter import Emitter
 from ..rewrite.paddle_emitter import emitter_for
 from .changes import catch_up
-from .plan import Plan
+from .plan import Plan, PlanOfStep
 
 
 def require_plan(plan: object) -> None:
@@ -23,6 +24,19 @@ def require_plan(plan: object) -> None:
             f"plan must be what transpile() or plan_of() returned, not {type(plan).__name__}."
         )
     catch_up(plan)
+
+
+@contextmanager
+def opened(plan: Plan | PlanOfStep, scope: Any) -> Iterator[tuple[Plan, Any]]:
+    """The plan and the scope that a call between steps is meant for."""
+    if not isinstance(plan, PlanOfStep):
+        require_plan(plan)
+        yield plan, scope
+    elif scope is not None:
+        raise ValueError("a compiled step has a scope of its own, so leave out scope=.")
+    else:
+        with plan.between_steps() as both:
+            yield both
 
 
 def executor_for(plan: Plan, thread: int = 0) -> Any:

@@ -108,6 +108,16 @@ def note_scheduler(main: Program) -> None:
         notes_on(main)["scheduler"] = _Start(scheduler)
 
 
+def start_of(rate: object) -> object:
+    """Of a dygraph optimizer's learning rate, for `give_scheduler`."""
+    return _Start(rate) if isinstance(rate, LRScheduler) else None
+
+
+def give_scheduler(main: Program, rate: object, variable: str, start: object) -> None:
+    main.lr_scheduler = rate if isinstance(rate, LRScheduler) else None
+    main.lr_name, notes_on(main)["scheduler"] = variable, start
+
+
 def rate_name(main: Program) -> str | None:
     """The variable that the executor fills from the scheduler."""
     scheduler = getattr(main, "lr_scheduler", None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import TranspileError
-from .job import say_once
+from ...runtime.launch import say_once
 
 
 class Fate(enum.Enum):
@@ -117,6 +117,17 @@ _WAYS_OUT = {
 }
 
 
+# Of those that are carried out for a static program. All others are refused, with their way out.
+_IN_DYGRAPH = {
+    **_listing(Fate.CARRIED_OUT, "", "fuse_grad_size_in_MB"),
+    **_listing(Fate.IGNORED, "", "fuse_all_reduce_ops nccl_comm_num recompute recompute_configs"),
+}
+_DYGRAPH_WAY_OUT = (
+    "Turn it off, or train through the compile() of a rewriter that does it: docs/fleet.md lists "
+    "one for each field."
+)
+
+
 def fate_of(field: str) -> Fate | None:
     """`field` is a path, such as "amp_configs.incr_ratio"."""
     while field and field not in FIELDS:
@@ -124,22 +135,26 @@ def fate_of(field: str) -> Fate | None:
     return FIELDS.get(field)
 
 
-def check_fields(strategy: Any) -> None:
+def check_fields(strategy: Any, in_dygraph: bool = False) -> None:
     """Refuse or log those that were changed and are not carried out. This takes the protobuf."""
     ignored = []
     for field, value in _changes(strategy):
         switch = field.partition(".")[0].removesuffix("_configs")
         is_idle = "_configs." in field and not getattr(strategy, switch, True)
+        fate, way_out = fate_of(field), _WAYS_OUT.get(field, "Leave it at its default.")
+        if in_dygraph and fate is Fate.CARRIED_OUT:
+            fate = _IN_DYGRAPH.get(field.partition(".")[0], Fate.REFUSED)
+            way_out = _DYGRAPH_WAY_OUT
         if is_idle:
             ignored.append(f"{field} ({switch} is off)")
-        elif (fate := fate_of(field)) is Fate.IGNORED:
+        elif fate is Fate.IGNORED:
             ignored.append(field)
         elif fate is not Fate.CARRIED_OUT:
             shown = f" = {value!r}" if isinstance(value, int | float | str) else ""
             does = "changes" if fate else "is not known to us, and may change"
             raise TranspileError(
                 f"strategy.{field}{shown} {does} what the job computes, and paddle-collective does "
-                f"not carry it out. {_WAYS_OUT.get(field, 'Leave it at its default.')}"
+                f"not carry it out{' in dygraph mode' * in_dygraph}. {way_out}"
             )
     if ignored:
         names = ", ".join(ignored)

@@ -1,19 +1,12 @@
 """What kind of job a fleet script runs in, and who is in it."""
 
-import functools
-import logging
-
 import paddle
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.distributed import fleet
 
-from ....ops.cluster import ALONE, Cluster, under_launcher
+from ....ops.cluster import Cluster, under_launcher
 from ...errors import TranspileError, checking_arguments
-
-
-@functools.cache
-def say_once(text: str) -> None:
-    logging.getLogger("paddle_collective").warning("paddle-collective: %s", text)
+from ...runtime.launch import launched_cluster
 
 
 def is_left_to_paddle() -> bool:
@@ -36,10 +29,4 @@ def cluster() -> Cluster:
     with checking_arguments():
         if isinstance(role, fleet.UserDefinedRoleMaker):
             return Cluster.describe(role._worker_index(), role._get_trainer_endpoints())
-        if under_launcher():
-            return Cluster.describe()
-    say_once(
-        "no launcher started this process, so it trains as one rank. For more, start it with "
-        "`fleetrun --host 127.0.0.1 --nproc_per_node 2`."
-    )
-    return Cluster.describe(0, ALONE)
+    return launched_cluster()

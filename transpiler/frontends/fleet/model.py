@@ -16,6 +16,7 @@ from paddle.hapi import model as hapi
 from ...ir.executor import wrap
 from ...runtime.between_steps import synchronize
 from ...runtime.plans import attach, attached_to
+from ..dygraph import groups
 from . import helpers, job
 from .optimizer import DistributedOptimizer, building
 
@@ -127,6 +128,6 @@ def _run_batch(paddles: Any, adapter: Any, inputs: Any, labels: Any = None) -> A
 
 
 def _load(paddles: Any, model: Any, *arguments: Any, **named: Any) -> Any:
-    if _is_ours(model):
+    if _is_ours(model) or groups.is_ours():
         helpers.barrier()  # the first rank may still be saving
     return paddles(model, *arguments, **named)

@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import types
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -11,14 +9,18 @@ from paddle.distributed import fleet
 from paddle.distributed.communication import stream
 
 from ....ops.cluster import under_launcher
+from ....ops.process import tune_math_library
+from ...errors import checking_arguments
 from ...ir.executor import notes_on, wrap
 from ...runtime.guard import guard
+from ..dygraph import groups
+from ..dygraph.patch import patch_dygraph
+from ..redirect import Function, redirect, redirect_if
 from . import collectives, helpers, job
+from .fields import check_fields
 from .model import patch_model
 from .optimizer import DistributedOptimizer, build_by_itself
 from .saving import Runtime
-
-Function = Callable[..., Any]
 
 _COLLECTIVES = (
     "all_gather",
@@ -33,17 +35,19 @@ _COLLECTIVES = (
 
 @functools.cache
 def patch_fleet() -> None:
-    """Make fleet, and `paddle.distributed`'s static collectives, use this package.
+    """Make fleet, `DataParallel` and `paddle.distributed`'s collectives use this package.
 
-    It covers names that were imported earlier too, and may be called again. Dygraph and
-    parameter-server scripts are left to Paddle.
+    It covers names that were imported earlier too, and may be called again. Parameter servers are
+    left to Paddle, and so are dygraph on a device and model parallelism.
     """
+    with checking_arguments():
+        tune_math_library()  # the rest can wait until it is known what kind of job this is
     roles, public = fleet.PaddleCloudRoleMaker, paddle.distributed
     _redirect(fleet.Fleet, "distributed_optimizer", _distributed_optimizer)
     _redirect(fleet.Fleet, "_minimize_impl", _minimize)
-    _redirect(roles, "_gloo_init", lambda role: None)
+    redirect_if(_has_our_helpers, roles, "_gloo_init", lambda role: None)
     for helper in (helpers.barrier, helpers.all_reduce, helpers.all_gather):
-        _redirect(roles, f"_{helper.__name__}", _as_method(helper))
+        redirect_if(_has_our_helpers, roles, f"_{helper.__name__}", _as_method(helper))
     # It looks a variable up in the scope, but does not know PIR's class for one.
     metrics: Any = importlib.import_module("paddle.distributed.fleet.metrics.metric")
     metrics.Variable = (metrics.Variable, paddle.pir.Value)
@@ -63,12 +67,29 @@ def patch_fleet() -> None:
         wrap(paddle.optimizer.Optimizer, name)(build_by_itself)
     wrap(paddle.optimizer.Optimizer, "_create_global_learning_rate")(_note_startup)
     patch_model()
+    patch_dygraph()
+    for name in ("distributed_model", "distributed_optimizer"):
+        redirect(fleet, name, _with_checked_strategy)
     guard.claims_default_scope = _has_peers
     guard.watch()
 
 
 def _has_peers() -> bool:
     return not job.is_left_to_paddle() and under_launcher() and job.cluster().size > 1
+
+
+def _has_our_helpers() -> bool:
+    return not job.is_left_to_paddle() or (paddle.in_dynamic_mode() and groups.has_peers())
+
+
+def _with_checked_strategy(paddles: Function, *arguments: Any, **named: Any) -> Any:
+    """In dygraph mode, Paddle drops most fields without a word."""
+    if paddle.in_dynamic_mode() and not groups.why_left_to_paddle():
+        given = arguments[1] if len(arguments) > 1 else named.get("strategy")
+        strategy = given or getattr(fleet.fleet, "_user_defined_strategy", None)
+        if isinstance(strategy, fleet.DistributedStrategy):
+            check_fields(strategy.strategy, in_dygraph=True)
+    return paddles(*arguments, **named)
 
 
 def _note_startup(paddles: Function, optimizer: Any) -> None:
@@ -103,27 +124,4 @@ def _as_method(function: Function) -> Function:
 
 
 def _redirect(owner: Any, name: str, ours: Function) -> None:
-    """Change the function itself and not its name, of which scripts may hold any number."""
-    function = getattr(owner, name)
-    paddles = types.FunctionType(
-        function.__code__, function.__globals__, name, function.__defaults__, function.__closure__
-    )
-    paddles.__kwdefaults__ = function.__kwdefaults__
-
-    def choose(*arguments: Any, **named: Any) -> Any:
-        return (paddles if job.is_left_to_paddle() else ours)(*arguments, **named)
-
-    if function.__closure__:
-        setattr(owner, name, functools.wraps(function)(choose))
-        job.say_once(
-            f"in this version of Paddle, patch_fleet() misses `{name}` wherever it has already "
-            f"been imported from {owner.__name__}. Call patch_fleet() first."
-        )
-        return
-    function.__wrapped__ = paddles  # for its signature
-    function.__code__, function.__defaults__ = _forward.__code__, None
-    function.__kwdefaults__ = {"_to": choose}
-
-
-def _forward(*arguments: Any, _to: Function, **named: Any) -> Any:
-    return _to(*arguments, **named)
+    redirect_if(lambda: not job.is_left_to_paddle(), owner, name, ours)

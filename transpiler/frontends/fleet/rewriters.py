@@ -10,7 +10,7 @@ from ...rewriters.collective import Collective
 from ...rewriters.grad_all_reduce.rewriter import GradAllReduce
 from ...rewriters.local_sgd.rewriter import LocalSGD
 from ...rewriters.sharded_optimizer.rewriter import ShardedOptimizer
-from .job import say_once
+from ...runtime.launch import say_once
 
 _EXCLUDES = {
     "sharding": ("localsgd", "dgc", "fp16_allreduce", "lamb", "lars"),

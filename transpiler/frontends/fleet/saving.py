@@ -9,6 +9,7 @@ from paddle.distributed.io import is_persistable
 
 from ...ir import adapter_for
 from ...rewriters.sharded_optimizer.spec import ShardedSpec
+from ...runtime.launch import say_once
 from ...runtime.plans import attached_to
 from . import helpers, job
 from .sharded_saving import save_whole
@@ -66,7 +67,7 @@ class Runtime:
 
 def _is_first() -> bool:
     if rank := job.cluster().rank:
-        job.say_once(f"only the first worker writes what fleet saves, and this is worker {rank}.")
+        say_once(f"only the first worker writes what fleet saves, and this is worker {rank}.")
     return rank == 0
 
 

@@ -7,7 +7,8 @@ import paddle
 from paddle.incubate.optimizer import LarsMomentumOptimizer, RecomputeOptimizer
 
 from ...errors import TranspileError
-from .job import cluster, say_once
+from ...runtime.launch import say_once
+from .job import cluster
 
 _SMALLEST_UNDER_DGC = 16384  # fleet sends tensors with fewer values whole
 

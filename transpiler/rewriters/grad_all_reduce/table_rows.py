@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...analysis.roles import TrainingGraph
-from ...ir.graph import Op, Var
+from ...ir.graph import Op, TensorType, Var
 from ...ir.own_ops import OwnOp
 from ...ir.paddle_ops import LOOKUP_GRADIENTS, SUM, ids_of
 from ...plan.buckets import buckets_in
@@ -26,13 +26,16 @@ class Table(NamedTuple):
     rows: int
 
 
+def can_go_by_rows(type_: TensorType) -> bool:
+    return type_.nbytes >= _LEAST_BYTES and len(type_.shape) == 2 and type_.shape[0] <= _MOST_ROWS
+
+
 def find_tables(training: TrainingGraph, spec: Spec) -> Iterator[Table]:
     if spec.codec or spec.backend.on_gpu or spec.backend.library or spec.replicas == 1:
         return
     for bucket in buckets_in(training, spec.buckets) if spec.threads == 1 else ():
         for position, each in enumerate(bucket.gradients):
-            is_large = each.type.nbytes >= _LEAST_BYTES and len(each.type.shape) == 2
-            if is_large and each.type.shape[0] <= _MOST_ROWS and _lookups(each.var, each.ready):
+            if can_go_by_rows(each.type) and _lookups(each.var, each.ready):
                 yield Table(each.parameter.name, bucket.number, position, each.type.shape[0])
 
 

@@ -11,8 +11,8 @@ from ...analysis.roles import Role
 from ...errors import CheckpointError
 from ...plan.state import Entry, Resize
 from ..job import Job
-from ..plan import Plan
-from ..programs import require_plan
+from ..plan import Plan, PlanOfStep
+from ..programs import opened
 from ..scheduler import can_restore, rate_name, restore_scheduler
 from ..scopes import has_value, read
 from . import directory as folders
@@ -28,7 +28,11 @@ _GENERATOR = re.compile(rb"[0-9]{1,20}( [0-9]{1,20}){312}")
 
 
 def load_checkpoint(
-    plan: Plan, directory: str | os.PathLike[str], *, missing_ok: bool = False, scope: Any = None
+    plan: Plan | PlanOfStep,
+    directory: str | os.PathLike[str],
+    *,
+    missing_ok: bool = False,
+    scope: Any = None,
 ) -> dict[str, Any] | None:
     """Go on from the newest checkpoint in a directory, or from the one whose folder is given.
 
@@ -36,8 +40,11 @@ def load_checkpoint(
     Returns the `extra` that was saved; or None, with `missing_ok`, if there is no checkpoint.
     `scope` is as for `broadcast_parameters`.
     """
-    require_plan(plan)
-    job = Job(plan, scope)
+    with opened(plan, scope) as where:
+        return _load(Job(*where), directory, missing_ok)
+
+
+def _load(job: Job, directory: str | os.PathLike[str], missing_ok: bool) -> dict[str, Any] | None:
     loads: list[_Load] = []
     with together(job, Occasion.LOAD) as ranks:
         newest = ranks.each(lambda: _newest(folders.as_directory(directory)))
@@ -218,7 +225,7 @@ class _Load:
                 f"paddle-collective: {self._stored.manifest} has no `{missing[0]}`, which the "
                 "program gained after transpile(). All such variables keep their present values.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         saved, now = self._schedulers
         if saved != now:
@@ -226,7 +233,7 @@ class _Load:
                 f"paddle-collective: the checkpoint's scheduler is {saved} and the program's is "
                 f"{now}, so none is restored.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         elif saved:
             restore_scheduler(self._main, self._saved["scheduler"])

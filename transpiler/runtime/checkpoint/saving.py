@@ -13,8 +13,8 @@ from ...analysis.roles import Role
 from ...errors import CheckpointError
 from ...plan.state import Entry
 from ..job import Job
-from ..plan import Plan
-from ..programs import require_plan
+from ..plan import Plan, PlanOfStep
+from ..programs import opened
 from ..scheduler import scheduler_state
 from ..scopes import has_value, read
 from . import agreement, store
@@ -30,7 +30,7 @@ MAX_EXTRA_BYTES = 16 << 20
 
 
 def save_checkpoint(
-    plan: Plan,
+    plan: Plan | PlanOfStep,
     directory: str | os.PathLike[str],
     extra: Mapping[str, Any] | None = None,
     *,
@@ -45,9 +45,11 @@ def save_checkpoint(
             newest whose values are all finite stays besides, and so does all else in the directory.
         scope: As for `broadcast_parameters`.
     """
-    require_plan(plan)
-    job = Job(plan, scope)
-    keep = whole_number("keep", keep, 1, 2**31 - 1)
+    with opened(plan, scope) as where:
+        _save(Job(*where), directory, extra, whole_number("keep", keep, 1, 2**31 - 1))
+
+
+def _save(job: Job, directory: str | os.PathLike[str], extra: object, keep: int) -> None:
     content: dict[str, Any] = {}
 
     def describe() -> tuple[int, str]:
@@ -83,7 +85,7 @@ def save_checkpoint(
             content["unset"] = sorted({name for *_, unset in written for name in unset})
             ranks.first(finish)
         finally:
-            if plan.rank == 0:
+            if job.plan.rank == 0:
                 with suppress(OSError):
                     folders.remove(folder)
 

@@ -29,8 +29,10 @@ GradAllReduce::GradAllReduce(Replica& replica, const Spec& spec, bool asks_for_w
   serve("all_reduce_wait", &GradAllReduce::wait);
   serve("all_reduce_wait_lazily", &GradAllReduce::wait_lazily);
   serve("note_rows", table_rows_, &TableRows::note);
+  serve("find_rows", table_rows_, &TableRows::find);
   serve("gather_rows", &GradAllReduce::gather_rows);
   serve("end_step", &GradAllReduce::end_step);
+  serve("finish_step", &GradAllReduce::finish_step);
   serve("finish_join", &GradAllReduce::finish_join);
 }
 
@@ -245,6 +247,17 @@ void GradAllReduce::gather_rows(Operands& operands, int table, int64_t extra_row
 void GradAllReduce::end_step(Operands& watched) {
   finish_arriving();
   if (is_due() && drift_.follows_updates()) drift_.note_update(watched.all());
+  close_step();
+}
+
+// The optimizer is yet to run, so the drift check cannot be shown what it has left.
+void GradAllReduce::finish_step(Operands& gradients, int bucket) {
+  start(gradients, bucket, false);
+  wait(gradients, bucket);
+  close_step();
+}
+
+void GradAllReduce::close_step() {
   if (is_due() && compressor_) compressor_->end_step(std::exchange(is_spoiled_, false));
   if (is_due()) {
     weights_.share();  // also if no bucket has asked for it

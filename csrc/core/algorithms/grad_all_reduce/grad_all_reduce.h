@@ -74,8 +74,11 @@ class GradAllReduce : public Algorithm {
   // Leaves to await() what travels by rows.
   void wait_lazily(Operands& gradients, int bucket);
   void end_step(Operands& watched);
+  // For a caller without a program: the last bucket's start and wait, and the end of the step.
+  void finish_step(Operands& gradients, int bucket);
   void finish_join(Operands& variables);
 
+  void close_step();
   bool compresses() { return is_due() && compressor_ && compressor_->is_warm(); }
   void finish_transfer(int bucket);
   void finish_arriving();

@@ -24,6 +24,24 @@ void TableRows::note(Operands& ids, int number) {
   }
 }
 
+void TableRows::find(Operands& gradient, int number) {
+  Table& table = tables_.at(number);
+  const Tensor values = gradient.all().at(0);
+  const size_t row_bytes = values.bytes / table.rows;
+  // As a rule few rows are used, so pass over long runs of zeros at the speed of memory.
+  static const char kZeros[1024] = {};
+  for (size_t at = 0; at < values.bytes;) {
+    const char *const begin = values.data + at, *const end = begin + std::min(sizeof kZeros,
+                                                                              values.bytes - at);
+    at += end - begin;
+    if (std::memcmp(begin, kZeros, end - begin) == 0) continue;
+    const char* const found = std::find_if(begin, end, [](char byte) { return byte != 0; });
+    const size_t id = (found - values.data) / row_bytes;
+    table.used[id / 64] |= uint64_t{1} << id % 64;
+    at = (id + 1) * row_bytes;
+  }
+}
+
 void TableRows::note_all() {
   for (Table& table : tables_) std::fill(table.used.begin(), table.used.end(), ~uint64_t{0});
 }

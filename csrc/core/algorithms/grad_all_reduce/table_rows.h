@@ -11,6 +11,8 @@ class TableRows {
 
   // The op: the ids of one lookup.
   void note(Operands& ids, int table);
+  // The op for a caller that does not know the ids: those of the gradient's rows that are not zero.
+  void find(Operands& gradient, int table);
   // For sums that come from a checkpoint.
   void note_all();
   // Those of one bucket, which start anew.

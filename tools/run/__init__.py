@@ -1,0 +1,1 @@
+"""`paddle-collective run`. A rank imports this before its script, so it must import nothing."""

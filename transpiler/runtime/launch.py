@@ -1,0 +1,23 @@
+"""The job of a script that names none itself."""
+
+import functools
+import logging
+
+from ...ops.cluster import ALONE, Cluster, under_launcher
+from ..errors import checking_arguments
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    logging.getLogger("paddle_collective").warning("paddle-collective: %s", text)
+
+
+def launched_cluster() -> Cluster:
+    if under_launcher():
+        with checking_arguments():
+            return Cluster.describe()
+    say_once(
+        "no launcher started this process, so it trains as one rank. For more, start it with "
+        "`paddle-collective run`."
+    )
+    return Cluster.describe(0, ALONE)
