@@ -55,7 +55,7 @@ def endpoints() -> str:
     if not (sign := _sign_of_peers()):
         raise ValueError(
             "no endpoints were given, and no launcher started this process. Start it with\n"
-            f"{fleetrun}or pass rank= and endpoints=."
+            f"{fleetrun}or with `paddle-collective run`, or pass rank= and endpoints=."
         )
     rank, apart, meet = "<its rank>", "", "Start a single launcher:"
     for other in other_launchers()[:1]:

@@ -5,7 +5,7 @@ import textwrap
 
 from harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(*languages):

@@ -89,12 +89,12 @@ def all_of():
         if ranks.rank == 0:
             save_as_an_earlier_job()
         for place, code in manual.snippets().items():
-            with fresh_programs() as stack:
+            is_dygraph = place.startswith("dygraph.md")
+            with paddle.base.dygraph.guard() if is_dygraph else fresh_programs() as stack:
                 try:
-                    is_whole = "enable_static" in code
-                    exec(
-                        compile(code, place, "exec"), {} if is_whole else surroundings(code, stack)
-                    )
+                    is_whole = is_dygraph or "enable_static" in code
+                    names = {} if is_whole else surroundings(code, stack)
+                    exec(compile(code, place, "exec"), names)
                     results[place] = None
                 except Exception:
                     results[place] = traceback.format_exc()

@@ -14,8 +14,8 @@ from paddle_collective import transpiler
 
 pytestmark = pytest.mark.xdist_group("manual")
 
-# They install, or need a service. test_install.py and `make demo` cover the first.
-NOT_RUN = re.compile(r"^pip |^make |etcd://|^scp ")
+# They install, or need a service or another launcher. test_install.py and `make demo` cover the first.
+NOT_RUN = re.compile(r"^pip |^make |etcd://|^scp |^(srun|mpirun|torchrun) ")
 # The same command, in less time and on this machine.
 IN_SMALL = {
     "paddle-collective profile": "paddle-collective profile --max-bytes 1MiB",
@@ -92,9 +92,7 @@ def signatures():
 def test_a_signature_is_the_real_one(name, parameters):
     documented = {}
     exec(f"def function({parameters}): pass", documented)
-    real = (
-        transpiler.GradAllReduce().transpile if name == "transpile" else getattr(transpiler, name)
-    )
+    real = getattr(transpiler.GradAllReduce(), name, None) or getattr(transpiler, name)
 
     def form(function):
         listed = inspect.signature(function).parameters.values()

@@ -102,7 +102,9 @@ class ProcessGroup:
     def all_to_all_single(
         self, out: Any, tensor: Any, received: Any, sent: Any, sync_op: bool = True
     ) -> Task:
-        came = self._ranks.all_to_all(tensor, send_counts=sent or None, recv_counts=received or None)
+        came = self._ranks.all_to_all(
+            tensor, send_counts=sent or None, recv_counts=received or None
+        )
         _fill(out, came)
         return Task()
 
