@@ -14,7 +14,7 @@ from paddle_collective import transpiler
 
 pytestmark = pytest.mark.xdist_group("manual")
 
-# They install, or need a service or another launcher. test_install.py and `make demo` cover the first.
+# They install, which test_install.py and `make demo` cover, or need a service or another launcher.
 NOT_RUN = re.compile(r"^pip |^make |etcd://|^scp |^(srun|mpirun|torchrun) ")
 # The same command, in less time and on this machine.
 IN_SMALL = {
