@@ -23,6 +23,10 @@ class Call:
     def from_spec(cls, input_spec: Any) -> "Call":
         return cls(tuple(input_spec) if isinstance(input_spec, list | tuple) else (input_spec,), {})
 
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in each.shape for each in self.tensors)
+
     def _form_of(self, value: Any) -> Any:
         """Equal for arguments that one program may serve, if their sizes fit."""
         if isinstance(value, np.ndarray):

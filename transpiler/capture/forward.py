@@ -3,7 +3,7 @@
 import pickle
 import random
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ import paddle
 from ..errors import TranspileError
 from ..ir import Program, tracing
 from ..ir.graph import SETTING
+from ..ir.in_place import InPlace
 from .arguments import Call, Shape, Shapes
 from .reach import LayerUse, Reach
 from .watch import Change, Watch
@@ -70,18 +71,26 @@ class Forward:
         self._names = set(self._optimized.values())
         self._declared: dict[int, tuple[Any, Any]] = {}  # each tensor with its value, by id
         self.uses: dict[int, LayerUse] = {}
+        self.looked_up: dict[int, set[str]] = {}
         self.feeds: list[Feed] = []
         self.variables: list[Variable] = []
         self.rewritten: list[tuple[Any, Any]] = []  # values, with what they are after the step
 
+        for name in self._reach.iterators if self._reach.mentioned & {"next", "__next__"} else ():
+            refuse(
+                f"it may advance the iterator `{name}`, and every step would repeat one value.",
+                self._reach.line_with(name),
+                "Advance it outside loss_fn, and pass the value as a tensor.",
+            )
         draws = self._generator_states()
         try:
-            with tracing.tracing(main, self):
+            with tracing.tracing(main, self) as in_place:
                 self._trace(functions)
         except Exception as error:
             self._refuse_for(error)
         finally:
             changes = self._before.take_back()
+        self._require_no_lost_change(in_place)
         for name, state in self._generator_states().items():
             if state != draws[name]:
                 refuse(
@@ -108,12 +117,25 @@ class Forward:
             if not (new := tracing.latest(value)).is_same(value):
                 self.rewritten.append((value, new))
 
+    def _require_no_lost_change(self, in_place: InPlace) -> None:
+        declared = [value for _, value in self._declared.values()]
+        if frames := in_place.first_lost(lambda value: any(map(value.is_same, declared))):
+            refuse(
+                "it changes a tensor in place that is also used through a view or another name.",
+                tracing.users_line(frames),
+                "Compute a new tensor, and use that.",
+            )
+        for each in (each for each in self.variables if each.is_trained):
+            if any(old.is_same(each.value) for old, _ in self.rewritten):
+                way_out = "Do that between the steps."
+                refuse(f"it sets a part of the trained parameter `{each.name}`.", None, way_out)
+
     def _refuse_for(self, error: Exception) -> NoReturn:
         line = tracing.users_line(traceback.extract_tb(error.__traceback__))
         text = " ".join(str(error).strip().split("\n")[0].split())
         way_out = (
-            "If that line needs the batch's size as a number, give compile() an input_spec with "
-            f"fixed sizes. Do outside loss_fn what needs a tensor's values. {EAGER_WAY_OUT}"
+            "If that line needs the batch's size, use x.shape[0], or give compile() an input_spec "
+            f"with fixed sizes. Do outside loss_fn what needs a tensor's values. {EAGER_WAY_OUT}"
         )
         try:
             if isinstance(error, TranspileError):
@@ -158,6 +180,9 @@ class Forward:
         use = self.uses.setdefault(id(layer), LayerUse(layer))
         if name not in use.read:
             use.overwritten.add(name)
+
+    def note_look_up(self, owner: Any, names: Iterable[str]) -> None:
+        self.looked_up.setdefault(id(owner), set()).update(names)
 
     def declare(self, tensor: Any) -> Any:
         if id(tensor) not in self._declared:

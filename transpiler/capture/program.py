@@ -14,6 +14,7 @@ from ..runtime.plan import Plan
 from .arguments import Call, Shapes, feed_of, fits, leaves, replaced
 from .check import Check
 from .forward import Forward, refuse
+from .gradients import Gradients
 from .optimizer import add_update, parameters_of, settings_of
 from .reach import Entry, Reach
 from .watch import Watch
@@ -51,6 +52,7 @@ class Capture:
         self._fixed = {id(each.tensor) for each in forward.variables}
         self.written = {each.name for each in forward.effects}
         self._frozen = list(map(_IS_FROZEN, self._optimized))
+        self.gradients = Gradients(self._optimized)
         self._watch = Watch(self._reach(optimizer))
 
     def _require_plain_model(self) -> None:
@@ -90,7 +92,7 @@ class Capture:
         # Those that the search misses, as behind a getattr() of a name that is put together.
         known = set(map(id, Reach(self.forward.roots, uses).layers))
         roots |= {use.layer.full_name(): use.layer for at, use in uses.items() if at not in known}
-        reach = Reach(roots, uses)
+        reach = Reach(roots, uses, self.forward.looked_up)
         for holder, key, owner in settings:
             reach.entries[id(holder), key] = Entry(holder, key, f"{owner}.{key}")
         return reach

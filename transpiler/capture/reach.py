@@ -4,12 +4,15 @@ Of an object it takes the attributes whose names some code on the way mentions. 
 be told exactly which were read.
 """
 
+import ctypes
 import dis
 import functools
+import io
 import random
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from multiprocessing.sharedctypes import Synchronized
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,7 +21,7 @@ import paddle
 import xxhash
 
 from ..errors import TranspileError
-from ..ir.tracing import is_from_paddle
+from ..ir.tracing import is_from_paddle, is_library
 
 ABSENT = object()
 MAX_VALUES = 1_000_000
@@ -64,9 +67,19 @@ class LayerUse:
 
 
 class Reach:
-    """`uses` is by the id of a Layer. Without it, all of a Layer's own attributes count."""
+    """`uses` is by the id of a Layer. Without it, all of a Layer's own attributes count.
 
-    def __init__(self, roots: Mapping[str, Any], uses: Mapping[int, LayerUse] | None) -> None:
+    `looked_up` has more names that count, by the id of their owner.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        uses: Mapping[int, LayerUse] | None,
+        looked_up: Mapping[int, set[str]] | None = None,
+    ) -> None:
+        self._looked_up = looked_up or {}
+        self.iterators: list[str] = []
         self.entries: dict[tuple[int, Any], Entry] = {}
         self.probes: list[Probe] = []
         self.tables: list[Table] = []
@@ -118,10 +131,14 @@ class Reach:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.iterators.append(name)
         if isinstance(value, _GENERATORS):
             self.generators.append((name, value))
         elif isinstance(value, np.ndarray):
             self.probes.append(Probe(lambda: (value.shape, _digest(value)), None, name))
+        elif isinstance(value, Synchronized | ctypes._SimpleCData):
+            self.probes.append(Probe(functools.partial(_attribute, value, "value"), None, name))
         elif isinstance(value, list | deque | set):
             self.probes.append(Probe(lambda: tuple(value), functools.partial(_refill, value), name))
             self._follow_items(value, name)
@@ -144,7 +161,7 @@ class Reach:
             self._follow_layer(value, name)
         elif _owner(value) is not None:
             self._pending.append((_owner(value), name))
-        elif not (isinstance(value, ModuleType) and _is_library(value.__name__)):
+        elif not (isinstance(value, ModuleType) and is_library(value.__name__)):
             self._follow_object(value, name)
 
     def _count(self, values: Collection[Any], name: str) -> None:
@@ -173,14 +190,14 @@ class Reach:
     def _follow_function(self, function: FunctionType) -> None:
         module, code = function.__globals__.get("__name__", ""), function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if _is_library(module):  # a decorator's, around a function of the user's
+            if is_library(module):  # a decorator's, around a function of the user's
                 self._pending += ((each, name) for each in _contents(cell) if callable(each))
             elif self._seen.setdefault(id(cell), marker := (cell,)) is marker:
                 read, write = functools.partial(_contents, cell), functools.partial(_fill, cell)
                 self.probes.append(Probe(read, write, name))
                 self._pending += ((each, name) for each in read())
                 self.rebindable.add(name)
-        if _is_library(module):
+        if is_library(module):
             self.mentioned.update(code.co_names if is_from_paddle(module) else ())
             return
         self._code.append(code)
@@ -219,17 +236,19 @@ class Reach:
 
     def _follow_attributes(self, owner: Any, name: str, followed: set[str]) -> None:
         is_layer, own = isinstance(owner, paddle.nn.Layer), _attributes(owner)
-        for key in self.mentioned.intersection(own) - followed if isinstance(own, dict) else ():
+        more = self._looked_up.get(id(owner))
+        names = self.mentioned | more if more else self.mentioned
+        for key in names.intersection(own) - followed if isinstance(own, dict) else ():
             followed.add(key)
             if not is_layer:
                 self._add(Entry(own, key, f"{name}.{key}"))
             elif self._uses is None and key not in _UNWATCHED:
                 self._pending.append((own[key], f"{name}.{key}"))
         for kind in owner.__mro__ if isinstance(owner, type) else type(owner).__mro__:
-            is_known = is_from_paddle(kind.__module__) and not is_layer
-            if _is_library(kind.__module__) and not is_known:
+            module = getattr(kind, "__module__", "builtins")  # a PyLayer's base has none
+            if is_library(module) and (is_layer or not is_from_paddle(module)):
                 continue
-            for key in self.mentioned.intersection(vars(kind)):
+            for key in names.intersection(vars(kind)):
                 if (mark := f"{kind.__qualname__}.{key}") not in followed:
                     followed.add(mark)
                     self._follow_member(owner, kind, key, f"{name}.{key}")
@@ -252,11 +271,6 @@ def entry_in(table: Table, key: Any) -> Entry:
     return Entry(
         table.holder, key, name, table.layer if isinstance(table.layer, paddle.nn.Layer) else None
     )
-
-
-def _is_library(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    return is_from_paddle(package) or package == "numpy" or package in sys.stdlib_module_names
 
 
 def _owner(value: Any) -> Any:

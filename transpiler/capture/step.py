@@ -60,14 +60,27 @@ class Step:
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         call = Call(arguments, named)
         capture, outside = self._prepare(call)
-        if capture.check and all(0 not in each.shape for each in call.tensors):
+        capture.gradients.require_untouched()
+        if capture.check and not call.is_empty:
             capture.check.run(self._loss_fn, call, outside, self._scratch)
             capture.check = None
             self._state.take_in()
-        result = capture.run([*call.tensors, *outside])
+        result = self._run(capture, call, outside)
         self._state.give_back()
         self._example = None
         return result
+
+    def _run(self, capture: Capture, call: Call, outside: list[Any]) -> Any:
+        try:
+            return capture.run([*call.tensors, *outside])
+        except Exception as error:  # each kernel fails in its own way
+            if not call.is_empty:
+                raise
+            raise ValueError(
+                f"rank {self.plan.rank} was given a batch of no rows, on which Paddle's kernels "
+                "fail. Leave out a last batch that has fewer rows than there are ranks, or let the "
+                "ranks without a share skip it, inside `with join(step.plan):`."
+            ) from error
 
     def _prepare(self, call: Call) -> tuple[Capture, list[Any]]:
         """The capture that is true to the script as it is now, with its tensors in the scope."""

@@ -1,11 +1,13 @@
 """Lets dygraph code add ops to a PIR program, by Paddle's own `to_static` machinery."""
 
+import builtins
 import functools
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +19,7 @@ from paddle.base import framework
 from paddle.base.libpaddle import pir
 
 from .adapter import Program
+from .in_place import InPlace, assign
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor"
 _OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")]
@@ -32,6 +35,9 @@ class Observer(Protocol):
 
     def note_write(self, layer: Any, name: str) -> None: ...
 
+    def note_look_up(self, owner: Any, names: Iterable[str]) -> None:
+        """By `getattr` or `vars`, so that the code need not have those names."""
+
 
 def static_mode() -> AbstractContextManager[None]:
     """For this thread. Unlike `enable_static()`, it leaves dygraph's state as it is."""
@@ -41,6 +47,11 @@ def static_mode() -> AbstractContextManager[None]:
 
 def is_from_paddle(module: str | None) -> bool:
     return (module or "").partition(".")[0] in ("paddle", "paddle_collective")
+
+
+def is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    return is_from_paddle(package) or package == "numpy" or package in sys.stdlib_module_names
 
 
 @contextmanager
@@ -73,7 +84,7 @@ def latest(value: Any) -> Any:
 
 
 @contextmanager
-def tracing(main: Program, observer: Observer) -> Iterator[None]:
+def tracing(main: Program, observer: Observer) -> Iterator[InPlace]:
     """In static mode, and under that program's guard."""
     is_recent = importlib.util.find_spec("paddle.jit.dy2static.parameter_recorder")
     package = "paddle.jit.dy2static" if is_recent else "paddle.jit.pir_dy2static"
@@ -82,8 +93,13 @@ def tracing(main: Program, observer: Observer) -> Iterator[None]:
     paddle.jit.dy2static.program_translator._FUNCTION_CACHE._converted_static_func_caches.clear()
     with ExitStack() as stack:
         stack.callback(recorders._global_inplace_map.pop, main)
+        in_place = InPlace(main, recorders._global_inplace_map)
+        stack.enter_context(in_place.following())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "In static graph mode|Tensor do not have")
         recorder = recorders._global_parameter_recorder
-        stack.enter_context(mock.patch.object(recorder, "get", lambda _, t: observer.declare(t)))
+        value_of = lambda _, tensor: latest(observer.declare(tensor))  # noqa: E731
+        stack.enter_context(mock.patch.object(recorder, "get", value_of))
         stack.enter_context(paddle.base.dygraph.base.to_static_mode_guard(True))
         stack.enter_context(
             paddle.pir.core.static_op_arg_cast_guard(paddle.pir.core._convert_into_value)
@@ -92,10 +108,31 @@ def tracing(main: Program, observer: Observer) -> Iterator[None]:
             (paddle.nn.Layer, _layer_methods(observer)),
             (paddle.pir.Value, _value_methods()),
             (paddle.Tensor, _tensor_methods(observer)),
+            (builtins, _built_ins(observer)),
         ):
             for name, method in methods.items():
                 stack.enter_context(mock.patch.object(kind, name, method, create=True))
-        yield
+        yield in_place
+
+
+def _built_ins(observer: Observer) -> dict[str, Any]:
+    plain_getattr, plain_vars = getattr, vars
+
+    def get_attribute(owner: Any, name: str, *default: Any) -> Any:
+        observer.note_look_up(owner, (name,))
+        return plain_getattr(owner, name, *default)
+
+    def get_all(*owners: Any) -> Any:
+        found = plain_vars(*owners) if owners else sys._getframe(1).f_locals
+        if owners and not is_from_paddle(sys._getframe(1).f_globals.get("__name__")):
+            observer.note_look_up(owners[0], found)
+        return found
+
+    return {"getattr": _as_it_is(get_attribute), "vars": _as_it_is(get_all)}
+
+
+def _as_it_is(function: Any) -> Any:
+    return paddle.jit.not_to_static(function)
 
 
 def _layer_methods(observer: Observer) -> dict[str, Any]:
@@ -137,6 +174,15 @@ def _value_methods() -> dict[str, Any]:
             return shape.fget(value)
         return paddle.jit.dy2static.Shape(value)
 
+    def attribute(value: Any, name: str) -> Any:
+        """isinstance() asks for `__class__`, where the type does not fit."""
+        if name == "__class__" and not is_library(sys._getframe(1).f_globals.get("__name__")):
+            return paddle.Tensor
+        return object.__getattribute__(value, name)
+
+    def set_value(value: Any, new: Any) -> None:
+        assign(latest(new), value)
+
     def taking_tensors(name: str) -> Callable[..., Any]:
         plain = getattr(paddle.pir.Value, name)
         return lambda value, *others: plain(value, *map(latest, others))
@@ -145,7 +191,8 @@ def _value_methods() -> dict[str, Any]:
     return {name: taking_tensors(name) for name in operators} | {
         "shape": property(sizes),
         "item": lambda value, *place: item(value, *place).detach(),
-        "set_value": lambda value, new: paddle.assign(new, value),
+        "set_value": _as_it_is(set_value),
+        "__getattribute__": attribute,
     }
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 import random
 import types
 from unittest import mock
@@ -261,6 +262,8 @@ def python_values():
         for number in range(4):
             step(dict(zip("xy", cut(batch(number)), strict=True)), 1 + number % 2)
 
+    named, listed = types.SimpleNamespace(), types.SimpleNamespace()
+    shared = multiprocessing.Value("d")
     cell, tensor, array = 1.0, paddle.ones([]), np.ones(1)
     return {
         "closure": by(lambda: cell, set_cell),
@@ -270,6 +273,11 @@ def python_values():
         "namespace": attribute(types.SimpleNamespace()),
         "module": attribute(types.ModuleType("settings")),
         "slots": attribute(Slotted()),
+        "computed name": by(
+            lambda: getattr(named, "".join("ab")), lambda v: vars(named).update(ab=v)
+        ),
+        "vars": by(lambda: sum(vars(listed).values()), lambda v: vars(listed).update(cd=v)),
+        "shared": by(lambda: shared.value, functools.partial(setattr, shared, "value")),
         "Layer": attribute(nn.Layer()),
         "tensor in place": by(lambda: tensor * 2, lambda value: tensor.set_value(np.array(value))),
         "tensor's item": by(lambda: tensor.item() * 2, tensor.fill_),
@@ -278,6 +286,81 @@ def python_values():
         "class": beside_one_process(in_a_class),
         "argument": beside_one_process(as_an_argument),
     }
+
+
+class Reversing(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient
+
+
+@scenarios.add
+def what_the_first_batch_does_not_show():
+    def growing(number):
+        x, y = batch(number)
+        return x * (0.01 + number), y
+
+    def following(model):
+        teacher = model[2].bias.detach().clone()
+
+        def loss_fn(x, y):
+            with paddle.no_grad():
+                teacher.scale_(0.5).add_(0.5 * model[2].bias)
+                teacher.lerp_(model[2].bias, 0.25)
+                paddle.tanh_(teacher)
+                teacher.set_value(teacher * 0.9)
+            return functional.cross_entropy(model(x) + teacher, y)
+
+        return loss_fn
+
+    def copying(model):
+        teacher = built(mlp)
+
+        def loss_fn(x, y):
+            with paddle.no_grad():
+                teacher[2].bias[:] = model[2].bias
+            return functional.cross_entropy(model(x) + teacher(x), y)
+
+        return loss_fn
+
+    def clipping_a_parameter(model):
+        def loss_fn(x, y):
+            with paddle.no_grad():
+                model[2].bias.clip_(-0.01, 0.01)
+            return functional.cross_entropy(model(x), y)
+
+        return loss_fn
+
+    def clipping_activations(model):
+        def loss_fn(x, y):
+            x.clip_(-2.0, 2.0)
+            hidden = model[0](x)
+            hidden.clip_(-0.5, 0.5)
+            return functional.cross_entropy(model[2](hidden), y)
+
+        return loss_fn
+
+    def asking_for_the_type(model):
+        def loss_fn(x, y):
+            return functional.cross_entropy(
+                model(x.clip(-1, 1) if isinstance(x, paddle.Tensor) else x), y
+            )
+
+        return loss_fn
+
+    def reversing(model):
+        def loss_fn(x, y):
+            return functional.cross_entropy(model[2](Reversing.apply(model[0](x))), y)
+
+        return loss_fn
+
+    cases = following, clipping_a_parameter, clipping_activations, asking_for_the_type
+    cases += copying, reversing
+    return {e.__name__: beside_one_process(training(sgd, e, data=growing)) for e in cases}
 
 
 @scenarios.add
@@ -601,12 +684,28 @@ def refusals():
         counts.calls += 1
         return loss_of(x, y) / counts.calls
 
+    def through_a_view(x, y):
+        scaled = x * 1
+        flat = scaled.reshape([-1])
+        flat[flat > 99] = 0.0
+        return loss_of(scaled, y)
+
+    def later(change, rows=7):
+        step = GradAllReduce().compile(classifying(own := mlp()), sgd(own.parameters()))
+        step(*batch(0))
+        change(own[0].weight)
+        return outcome(lambda: step(*(each[:rows] for each in batch(0))), ValueError)
+
     class Own(optimizer.SGD):
         def step(self):
             super().step()
 
     found = {each.__name__: refusal(each, updater) for each in (by_numpy, by_chance, by_iterator)}
     found["sets_a_global"] = refusal(sets_a_global, updater)
+    found["view"] = refusal(through_a_view, updater)
+    found["late hook"] = later(lambda weight: weight.register_hook(lambda g: g.clip(-99, 99)))
+    found["eager gradient"] = later(lambda weight: weight.sum().backward())
+    found["no rows"] = later(lambda weight: weight.register_hook(abs).remove(), rows=0)
     found["rows"] = refusal(lambda x, _: model(x), updater)
     found["other model"] = refusal(loss_of, sgd(mlp().parameters()))
     found["own step"] = refusal(loss_of, Own(parameters=model.parameters()))

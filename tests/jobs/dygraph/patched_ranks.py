@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import paddle
 import paddle.distributed as dist
@@ -157,6 +158,18 @@ def models():
             *(in_small_buckets(each) if each.parameters() else each for each in model)
         )
 
+    class Tasks(nn.Layer):
+        """Two wrappers share the trunk, and take turns."""
+
+        def __init__(self, wrap=lambda layer: layer, layers=None):
+            super().__init__()
+            self.layers = layers or nn.LayerList([mlp(), nn.Linear(4, 4), nn.Linear(4, 4)])
+            tasks = [wrap(nn.Sequential(self.layers[0], head)) for head in self.layers[1:]]
+            self.turns = itertools.cycle(tasks)
+
+        def forward(self, x):
+            return next(self.turns)(x)
+
     def on_dense_table(model, step):
         model.table._sparse = False
         return whole_loss(model, step)
@@ -173,6 +186,7 @@ def models():
         "fused, with no wrapper": {"wrap": broadcast, "backward": by_function_alone},
         "by hand": {"wrap": broadcast, "backward": by_hand},
         "two wrappers": {"wrap": in_two_wrappers},
+        "shared trunk": {"make": Tasks, "wrap": lambda own: Tasks(paddle.DataParallel, own.layers)},
         "unused": {
             "make": Branching,
             "wrap": in_small_buckets,

@@ -30,6 +30,7 @@ def test_optimizers_with_their_groups_clipping_and_decay(job):
     [
         ("changes_between_steps", WITH_ADAM),
         ("python_values", EXACT),
+        ("what_the_first_batch_does_not_show", EXACT),
         ("exact_rewriters", WITH_ADAM),
     ],
 )
@@ -98,8 +99,12 @@ def test_the_plan_serves_join_broadcast_and_synchronize(job):
     [
         ("by_numpy", ["compiled_ranks.py", "np.median(x.numpy())", "DataParallel"]),
         ("by_chance", ["draws from `random`", "x * random.random()"]),
-        ("by_iterator", ["another value for the loss", "def by_iterator"]),
-        ("hook", ["another value for the gradient of `linear_0.w_0`"]),
+        ("by_iterator", ["the iterator `draws`", "next(draws)"]),
+        ("hook", ["`linear_0.w_0` has a hook on its gradient"]),
+        ("late hook", ["has a hook on its gradient"]),
+        ("eager gradient", ["a gradient from an eager backward()"]),
+        ("no rows", ["a batch of no rows", "join("]),
+        ("view", ["through a view", "flat[flat > 99] = 0.0"]),
         ("sets_a_global", ["sets the variable `SMOOTHING`", "SMOOTHING = loss_of"]),
         ("appends", ["it changes `history`", "history.append("]),
         ("counts_calls", ["it changes `counts.calls`", "counts.calls += 1"]),

@@ -128,7 +128,10 @@ class Reducer:
     def end_pass(self, averages: bool) -> None:
         round_, self._round = self._round, None
         if touched := self.touched.copy():
-            averaged.difference_update(self.ids)
+            # Not the others: wrappers may share some layers, and each have its own too.
+            averaged.difference_update(
+                self.ids if averages else (id(self._all[n]) for n in touched)
+            )
             if averages:
                 self.average(round_, touched)
 
