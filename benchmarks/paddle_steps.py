@@ -74,6 +74,9 @@ def static_step(workload: Workload, rank: int, variant: str) -> Callable[[], obj
         return with_some_rows
     step = partial(exe.run, main, feed=feed, fetch_list=[loss], scope=scope)
     step.plan = plan
+    if variant.startswith("min_ranks"):
+        loop = transpiler.elastic(plan, 2**50, scope=scope)
+        return lambda: (next(loop), step(), plan)
     return step
 
 
@@ -87,6 +90,10 @@ def _transpile(startup, main, variant: str) -> transpiler.Plan | None:
         return transpiler.GradAllReduce().transpile(startup, main, weight=value)
     if option == "sync_batch_norm":
         return transpiler.GradAllReduce(sync_batch_norm=True).transpile(startup, main)
+    if option == "min_ranks":
+        ranks, _, limit = value.partition(", bucket_bytes=")
+        rewriter = transpiler.GradAllReduce(min_ranks=ranks, bucket_bytes=limit or None)
+        return rewriter.transpile(startup, main)
     if option == "bucket_bytes":
         return transpiler.GradAllReduce(bucket_bytes=value).transpile(startup, main)
     if option == "compression":

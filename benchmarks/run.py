@@ -10,6 +10,7 @@ import collectives
 import convergence
 import cost_model
 import dygraph
+import elastic
 import embedding_rows
 import line_rate
 import local_sgd
@@ -35,6 +36,7 @@ PARTS = {
     "rows": embedding_rows,
     "threads": threads,
     "localsgd": local_sgd,
+    "elastic": elastic,
     "collectives": collectives,
     "linerate": line_rate,
     "kernels": codec_kernels,

@@ -3,7 +3,7 @@
     fleetrun --host 127.0.0.1 --nproc_per_node 2 examples/language_model.py LICENSE
 
 It works on bytes, so the language and the encoding do not matter. With --checkpoints, the same
-command goes on from where it last stopped.
+command goes on from where it last stopped. With --min-ranks, the job outlives ranks that die.
 """
 
 import argparse
@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle import nn
-from tqdm import trange
+from tqdm import tqdm
 
 from paddle_collective.transpiler import (
     GradAllReduce,
     OneBitAdam,
     ShardedOptimizer,
+    elastic,
     load_checkpoint,
     save_checkpoint,
 )
@@ -72,6 +73,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch", type=int, default=8, help="windows a rank a step")
     parser.add_argument("--checkpoints", type=Path, help="a directory that all ranks see")
+    parser.add_argument("--min-ranks", type=int, help="go on while there are so many ranks")
     sending = parser.add_mutually_exclusive_group()
     sending.add_argument("--compression", help="fp16, bf16, int8, onebit, topk or powersgd")
     sending.add_argument("--freeze-step", type=int, help="use OneBitAdam after this step")
@@ -79,6 +81,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 1 or args.batch < 1:
         parser.error("--steps and --batch must be at least 1")
+    if args.min_ranks is not None and (args.sharded or args.freeze_step is not None):
+        parser.error("--min-ranks goes with neither --sharded nor --freeze-step")
     if not args.text.is_file() or args.text.stat().st_size < MIN_BYTES:
         parser.error(f"{args.text} must be a file of at least {MIN_BYTES} bytes")
     text = np.memmap(args.text, np.uint8, "r")
@@ -92,7 +96,7 @@ def main() -> None:
     if args.sharded:
         plan = ShardedOptimizer().transpile()
     elif args.freeze_step is None:
-        plan = GradAllReduce(compression=args.compression).transpile()
+        plan = GradAllReduce(compression=args.compression, min_ranks=args.min_ranks).transpile()
     else:
         plan = OneBitAdam(freeze_step=args.freeze_step).transpile()
 
@@ -109,17 +113,21 @@ def main() -> None:
         done = extra["steps"]
         print(f"resuming after step {done}", flush=True)
 
-    steps = {"initial": done, "total": args.steps, "unit": "step"}
-    progress = trange(done + 1, args.steps + 1, disable=plan.rank != 0, **steps)
-    for step in progress:
-        # Each rank draws its own windows. All take the same number of steps, and step the schedule.
-        random = np.random.default_rng([plan.rank, step])
-        starts = random.integers(len(train) - CONTEXT, size=args.batch)
-        [value] = exe.run(feed=feed(train, starts), fetch_list=[loss])
-        schedule.step()
-        progress.set_postfix(loss=f"{value:.3f}", refresh=False)
-        if args.checkpoints and (step % STEPS_A_CHECKPOINT == 0 or step == args.steps):
-            save_checkpoint(plan, args.checkpoints, {"steps": step})
+    places = plan.size  # from here on, that counts the ranks that are present
+    steps = elastic(plan, args.steps, start=done) if args.min_ranks else range(done, args.steps)
+    with tqdm(initial=done, total=args.steps, unit="step", disable=plan.rank != 0) as progress:
+        for step in steps:
+            # A step's windows do not depend on who is there to share them.
+            draws = (np.random.default_rng([place, step + 1]) for place in range(places))
+            starts = [each.integers(len(train) - CONTEXT, size=args.batch) for each in draws]
+            own = np.array_split(np.concatenate(starts), plan.size)[plan.rank]
+            [value] = exe.run(feed=feed(train, own), fetch_list=[loss])
+            schedule.step()
+            done = step + 1
+            progress.set_postfix(loss=f"{value:.3f}", refresh=False)
+            progress.update(done - progress.n)
+            if args.checkpoints and (done % STEPS_A_CHECKPOINT == 0 or done == args.steps):
+                save_checkpoint(plan, args.checkpoints, {"steps": done})
 
     # The replicas are identical, so one of them evaluates.
     if plan.rank == 0:

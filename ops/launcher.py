@@ -6,11 +6,12 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 ALONE = "127.0.0.1:6170"  # any endpoint will do for a job of one rank, which opens no socket
+listeners: list[Callable[[str], None]] = []  # for tell_launcher()
 
 _FOUND_OUT = "--job_id="  # as in csrc/core/control/job.h
 _FLEETRUN = ("fleetrun", "paddle.distributed.launch")
@@ -161,3 +162,9 @@ def _id_among(arguments: Iterator[str]) -> str:
         if "--job_id".startswith(name):
             found = value
     return found
+
+
+def tell_launcher(stage: str) -> None:
+    """How far a rank of an elastic job has come: "elastic", "member", and then "finished"."""
+    for each in listeners:
+        each(stage)

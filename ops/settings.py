@@ -9,6 +9,7 @@ from .cluster import Cluster, whole_number
 BACKENDS = ("auto", "shm", "gloo", "nccl", "paddle")
 TRANSPORT = "gloo"  # between hosts, from the table of csrc/core/transport
 DEFAULT_TIMEOUT = 600.0
+SILENCE = "PADDLE_COLLECTIVE_SILENCE"
 MAX_THREADS = 256
 MAX_WEIGHT = 1e15  # as in csrc/core's weights.cc
 
@@ -25,6 +26,12 @@ def choose_timeout(timeout: float | str | None) -> float:
     source, typed = _given("timeout", timeout, DEFAULT_TIMEOUT)
     allowed = "of seconds, above 0 and up to 1e9"
     return real_number(source, typed, allowed, lambda seconds: 0 < seconds <= 1e9)
+
+
+def choose_silence() -> float:
+    """After which an elastic job drops a rank."""
+    source, typed = _given("silence", None, 10)
+    return real_number(source, typed, "of seconds, from 0.1 to 3600", lambda s: 0.1 <= s <= 3600)
 
 
 def choose_weight(weight: object) -> float | None:

@@ -12,6 +12,7 @@ from .rewriters.one_bit_adam import OneBitAdam
 from .rewriters.sharded_optimizer.rewriter import ShardedOptimizer
 from .runtime.between_steps import broadcast_parameters, synchronize
 from .runtime.checkpoint import load_checkpoint, save_checkpoint
+from .runtime.elastic.loop import elastic
 from .runtime.join import join
 from .runtime.plan import Plan
 from .runtime.plans import plan_of
@@ -34,6 +35,7 @@ __all__ = [
     "TranspileError",
     "broadcast_parameters",
     "distributed_optimizer",
+    "elastic",
     "join",
     "load_checkpoint",
     "patch_fleet",

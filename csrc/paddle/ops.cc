@@ -27,18 +27,18 @@ Tensors comm_init(const paddle::optional<Tensor>& /*after*/, const std::string& 
                              ? pdc::transport_named(backend["transport"].text())
                              : pdc::connect_paddle_ring(pdc::text(backend["ring"].whole()), job,
                                                         pdc::Seconds(timeout));
-    int device = 0;
-    const int64_t number = pdc::open_replica(
-        key, job, pdc::Seconds(timeout), connect, [&](pdc::HostGroup host, auto before_step) {
-          const auto replica = std::make_shared<pdc::PaddleReplica>(
-              std::move(host), *spec,
-              backend["on_gpu"].is_true() ? pdc::gpu_support->make_device : pdc::make_cpu_device,
-              std::move(before_step));
-          replica->gets_variables = gets_variables;
-          device = replica->device().traits().number;
-          return replica;
-        });
-    return pdc::owning_handle(number, device);
+    const auto make_device =
+        backend["on_gpu"].is_true() ? pdc::gpu_support->make_device : pdc::make_cpu_device;
+    const auto device = std::make_shared<int>();
+    const auto make = [=](pdc::HostGroup host, const pdc::Spec& its_spec, auto before_step) {
+      const auto replica = std::make_shared<pdc::PaddleReplica>(
+          std::move(host), its_spec, make_device, std::move(before_step));
+      replica->gets_variables = gets_variables;
+      *device = replica->device().traits().number;
+      return replica;
+    };
+    const int64_t number = pdc::open_replica(key, job, pdc::Seconds(timeout), connect, make);
+    return pdc::owning_handle(number, *device);
   })};
 }
 
@@ -80,7 +80,8 @@ void fence(Tensor& /*handle*/, Tensor& /*held*/) {}
 
 Tensors update_is_due(const Tensor& handle, bool by_optimizer) {
   const auto due = std::make_shared<bool>(reporting([&] {
-    return pdc::find_replica(number_in(handle))->algorithm().update_is_due(by_optimizer);
+    const auto replica = pdc::find_replica(number_in(handle));
+    return !replica->rounds().is_void() && replica->algorithm().update_is_due(by_optimizer);
   }));
   return {pdc::tensor_over(due.get(), {1}, phi::DataType::BOOL, due)};
 }

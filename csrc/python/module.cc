@@ -45,6 +45,7 @@ NB_MODULE(_core, module) {
   // A communicator that is still open at exit is no fault.
   nanobind::set_leak_warnings(false);
   pdc::python::define_communicator(module);
+  pdc::python::define_elastic(module);
   pdc::python::define_rendezvous(module);
   pdc::python::define_shards(module);
   pdc::python::define_training(module);

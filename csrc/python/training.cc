@@ -63,6 +63,7 @@ void define_training(nanobind::module_& module) {
       .value("LOAD", Call::Kind::kLoadCheckpoint)
       .value("SYNCHRONIZE", Call::Kind::kSynchronize)
       .value("STARTUP", Call::Kind::kInit)
+      .value("ELASTIC", Call::Kind::kElastic)
       .value("JOIN", Call::Kind::kJoin);
   module.def("begin_join", [](int64_t handle) {
     const auto replica = find_replica(handle);

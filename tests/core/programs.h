@@ -23,7 +23,7 @@ inline Fields with_buckets(const std::vector<size_t>& sizes, DType dtype = DType
 }
 
 inline Fields watching(const pdc::Spec::List& names, int trained = 0) {
-  return {{"watched", names}, {"trained", trained}};
+  return {{"watched", names}, {"trained", trained}, {"min_ranks", {}}};
 }
 
 inline Fields local_sgd(int k_steps, int begin_step, pdc::OuterOptimizer outer) {

@@ -18,8 +18,10 @@ CUDA = [name for name in names_in(TESTS.glob("cuda/**/*_test.cc")) if "nccl_itse
 
 @functools.cache
 def built(target, sanitizers):
-    build = ROOT / "build" / f"core-{sanitizers.partition(',')[0]}"
-    flags = f"-DCMAKE_CXX_FLAGS=-O0 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    """With none, it is optimised."""
+    build = ROOT / "build" / f"core-{(sanitizers or 'optimised').partition(',')[0]}"
+    checked = f"-O0 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    flags = f"-DCMAKE_CXX_FLAGS={checked if sanitizers else '-O2'}"
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", build, "-GNinja", "-DPDC_TESTS=ON", flags], check=True
     )
@@ -47,3 +49,11 @@ def test_core(sanitizers, name, tmp_path):
 @pytest.mark.parametrize("sanitizers", SANITIZERS)
 def test_cuda_on_the_simulator(sanitizers, name, tmp_path):
     check(built("cuda_tests", sanitizers), name, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("optimised")
+@pytest.mark.parametrize("name", names_in([TESTS / "core/membership_test.cc"]))
+def test_the_membership_in_depth(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("PDC_FULL_TEST", "1")
+    check(built("core_tests", None), name, tmp_path)

@@ -9,8 +9,8 @@ from harness import ROOT
 # Each may use only those before it.
 PYTHON = """ops errors ir analysis codecs plan rewrite runtime capture rewriters static frontends
     tools"""
-CORE = """base trace control transport kernels collectives codecs swap process_group device replica
-    algorithms"""
+CORE = """base trace control elastic transport kernels collectives codecs swap process_group device
+    replica algorithms"""
 CUDA = "kernels nccl codecs device"
 # Its name in any spelling, and the paths that are its own.
 ALGORITHMS = {

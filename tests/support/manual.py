@@ -23,9 +23,9 @@ def blocks(*languages):
 
 
 def snippets():
-    """api.md has signatures, and no machine of the tests has a GPU."""
+    """api.md has signatures, elastic.md a job of its own, and no machine of the tests a GPU."""
     return {
         place: code
         for place, code in blocks("python", "diff").items()
-        if not place.startswith("api.md") and '"gpu"' not in code
+        if not place.startswith(("api.md", "elastic.md")) and '"gpu"' not in code
     }

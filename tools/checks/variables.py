@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...ops import key
 from ...ops.cost_model import CostModel
-from ...ops.settings import choose_backend, choose_timeout, choose_weight
+from ...ops.settings import choose_backend, choose_silence, choose_timeout, choose_weight
 from .finding import Finding, failure
 from .installation import obstacle_to_writing
 
@@ -17,6 +17,7 @@ _KNOWN = [
     for name in (
         "BACKEND",
         "TIMEOUT",
+        "SILENCE",
         "TIMELINE",
         "PROFILE",
         "CACHE",
@@ -33,6 +34,7 @@ def check_all(faults_of_builds: list[str]) -> list[Finding]:
         lambda: choose_backend(None),
         lambda: choose_timeout(None),
         lambda: choose_weight(None),
+        choose_silence,
         CostModel.from_env,
     ]
     for read in readers:

@@ -26,8 +26,10 @@ RANK_COMMAND = (sys.executable, "-u", "-m", f"{__package__}.rank")
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _SECONDS_TO_STOP = 30
+_SECONDS_TO_FINISH = 3
 _LINES_SHOWN = 30
 _ABOUT_ANOTHER_RANK = re.compile("waited for it|Reported by rank")
+_FROM_A_LOADER = "Blocking queue is killed"  # the cause is then only in the log
 # Any of these, or its variable, says that the job is not just on this host's loopback.
 _PLACES = {"ips": "PADDLE_IPS", "master": "PADDLE_MASTER", "nnodes": "PADDLE_NNODES"}
 _OWN_COUNTS = ("devices", "gpus", "xpus", "npus", "server_num", "servers", "trainer_num")
@@ -41,6 +43,7 @@ class _Rank:
     on_host: int = -1
     status: int | None = None  # as it has reported
     error: str = ""
+    stage: str = ""  # in an elastic job
 
 
 def run_job(script: list[str], ranks: int | None, restarts: int, options: dict[str, str]) -> int:
@@ -57,12 +60,12 @@ def run_job(script: list[str], ranks: int | None, restarts: int, options: dict[s
     is_own = "log_dir" not in options
     folder = Path(tempfile.mkdtemp(prefix="paddle-collective-") if is_own else options["log_dir"])
     for left in range(restarts, -1, -1):
-        attempt = _Attempt(script, options | {"log_dir": str(folder)}, received)
+        attempt = _Attempt(script, options | {"log_dir": str(folder)}, received, restarts)
         status = attempt.run()
         if status == 0 or received:
             break
         status = attempt.explain_failure(folder) or status
-        if left and attempt.ranks:
+        if left and attempt.ranks and not attempt.is_elastic:
             _say(f"starting the job again: restart {restarts - left + 1} of {restarts}")
         else:
             _say(f"the logs of the other ranks are in {folder}")
@@ -80,12 +83,23 @@ def _has_paddle_for_devices() -> bool:
     return False
 
 
+def _end_workers(rank: _Rank) -> None:
+    """Each rank leads a group of its own, in which one that was killed has left its loader's."""
+    if rank.status is None and (group := rank.pid):
+        rank.pid = 0
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+
+
 def _say(text: str) -> None:
     print(f"paddle-collective run: {text}", file=sys.stderr, flush=True)
 
 
 class _Attempt:
-    def __init__(self, script: list[str], options: dict[str, str], signals: list[int]) -> None:
+    def __init__(
+        self, script: list[str], options: dict[str, str], signals: list[int], restarts: int
+    ) -> None:
+        self._restarts, self.is_elastic = restarts, False  # its ranks then restart one by one
         self._script, self._options, self._signals = script, options, signals
         self._env = dict(os.environ)
         # Ranks get the key from us, so that it is in no log.
@@ -97,6 +111,7 @@ class _Attempt:
         self.ranks: dict[socket.socket, _Rank] = {}
         self._events: list[tuple[_Rank, bool]] = []  # each report, and each end
         self._output = ""
+        self._over_since: float | None = None  # for an elastic job
 
     def run(self) -> int:
         name, options = f"paddle-collective-run-{secrets.token_hex(16)}", dict(self._options)
@@ -111,8 +126,9 @@ class _Attempt:
             listener.listen(socket.SOMAXCONN)
             output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
             words = (f"--{option}={value}" for option, value in options.items())
+            rank_command = *RANK_COMMAND, name, str(self._restarts)
             launcher = subprocess.Popen(
-                [sys.executable, "-m", "paddle.distributed.launch", *words, *RANK_COMMAND, name],
+                [sys.executable, "-m", "paddle.distributed.launch", *words, *rank_command],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -126,7 +142,12 @@ class _Attempt:
                     line.close()  # which ends any rank that is left
             output.seek(0)
             self._output = output.read() if not self.ranks else ""
-            return launcher.wait()
+            status = launcher.wait()
+            for rank in self.ranks.values():
+                _end_workers(rank)
+            if self.is_elastic and all(each.status != 0 for each in self.ranks.values()):
+                return status or 1
+            return status
 
     def _serve(self, listener: socket.socket, launcher: "subprocess.Popen[bytes]") -> None:
         passed_on, deadline = 0, float("inf")
@@ -138,6 +159,7 @@ class _Attempt:
                         self._accept(listener, selector)
                     elif isinstance(each.fileobj, socket.socket) and not self._read(each.fileobj):
                         selector.unregister(each.fileobj)
+                self._end_latecomers()
                 for number in self._signals[passed_on:]:
                     alive = [self.ranks[e.fileobj] for e in selector.get_map().values() if e.data]  # type: ignore[index]
                     for rank in alive:
@@ -151,11 +173,22 @@ class _Attempt:
                     launcher.terminate()
                     return
 
+    def _end_latecomers(self) -> None:
+        """They would wait for a job that is over, or even train it once more."""
+        has_finished = any(each.stage == "finished" for each in self.ranks.values())
+        if self.is_elastic and (has_finished or any(e.status == 0 for e in self.ranks.values())):
+            self._over_since = self._over_since or time.monotonic()
+        if self._over_since and time.monotonic() > self._over_since + _SECONDS_TO_FINISH:
+            for line, rank in self.ranks.items():
+                if rank.stage != ("finished" if has_finished else "member"):
+                    with suppress(OSError):
+                        line.shutdown(socket.SHUT_RDWR)
+
     def _accept(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
         line, _ = listener.accept()
         credentials = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
         pid, user, _ = struct.unpack("3i", credentials)
-        if user != os.geteuid() or self._signals:
+        if user != os.geteuid() or self._signals or self._over_since:
             line.close()
             return
         self.ranks[line] = _Rank(pid)
@@ -165,21 +198,30 @@ class _Attempt:
         """Returns whether the rank still lives."""
         rank, data = self.ranks[line], b""
         with suppress(OSError):
-            rank.received += (data := line.recv(1 << 16))
-            if data.endswith(b"\n") and rank.number < 0:
-                (rank.number, rank.on_host), rank.received = json.loads(rank.received), b""
-                socket.send_fds(line, [b"."], [0, 1, 2] if rank.on_host == 0 else [])
-                line.sendall(json.dumps([self._script, self._secret]).encode() + b"\n")
-            elif data.endswith(b"\n"):
-                rank.status, rank.error = json.loads(rank.received)
-                self._events.append((rank, False))
+            *messages, rank.received = (rank.received + (data := line.recv(1 << 16))).split(b"\n")
+            for message in map(json.loads, messages):
+                if isinstance(message, str):
+                    rank.stage = message
+                    self.is_elastic |= message == "elastic"
+                elif rank.number < 0:
+                    rank.number, rank.on_host = message
+                    socket.send_fds(line, [b"."], [0, 1, 2] if rank.on_host == 0 else [])
+                    line.sendall(json.dumps([self._script, self._secret]).encode() + b"\n")
+                else:
+                    rank.status, rank.error = message
+                    self._events.append((rank, False))
         if not data:
             self._events.append((rank, True))
+            is_news = not (self._signals or self._over_since) or rank.error
+            if self.is_elastic and is_news and rank.status not in (0, 143):
+                _end_workers(rank)
+                _say(f"rank {rank.number} has failed\n{rank.error}".rstrip())
         return bool(data)
 
     def _first_to_fail(self) -> _Rank | None:
         failed: list[tuple[_Rank, bool]] = []
-        for rank, has_ended in self._events:
+        finished = [each for each in self._events if each[0].stage == "finished"]
+        for rank, has_ended in finished or self._events:
             # Once one has ended in a failure, the launcher kills the others.
             is_killed = rank.status is None and any(end for each, end in failed)
             if rank.status != 0 and not is_killed:
@@ -198,7 +240,8 @@ class _Attempt:
         if rank.status is None:
             what = "died first, by a signal or os._exit(). If memory ran out, give -n fewer ranks"
         text, log = rank.error, folder / f"workerlog.{rank.on_host}"
-        if not text and rank.on_host > 0 and log.exists():
-            text = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
+        if (not text or _FROM_A_LOADER in text) and rank.on_host > 0 and log.exists():
+            lines = log.read_text(errors="replace").replace(text, "").splitlines()
+            text = "\n".join([*lines[-_LINES_SHOWN:], text])
         _say(f"rank {rank.number} {what}{':' if text else '.'}\n{text}".rstrip())
         return rank.status

@@ -1,4 +1,6 @@
-"""One rank: `python -m paddle_collective.tools.run.rank SOCKET [script arguments]`.
+"""One rank: `python -m paddle_collective.tools.run.rank SOCKET RESTARTS`.
+
+With no socket's name, the script and its arguments follow instead.
 
 It imports neither Paddle nor NumPy, so that the flags which the script sets before them count.
 """
@@ -12,15 +14,18 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from . import keeper
 
 
 class _Patcher:
     """Applies the patch once Paddle has been imported, and any module of ours that led to that."""
 
-    def __init__(self) -> None:
-        self._depth = 0
+    def __init__(self, listener: Callable[[str], None]) -> None:
+        self._depth, self._listener = 0, listener
 
     def find_spec(self, name: str, *arguments: Any) -> Any:
         if name != "paddle" and not name.startswith("paddle_collective."):
@@ -40,8 +45,10 @@ class _Patcher:
             self._depth -= 1
         if self._depth == 0 and "paddle" in sys.modules and self in sys.meta_path:
             sys.meta_path.remove(self)
+            from ...ops import launcher
             from ...transpiler import patch_fleet
 
+            launcher.listeners.append(self._listener)
             patch_fleet()
 
 
@@ -51,7 +58,10 @@ def _join(name: str) -> tuple[socket.socket, list[str]]:
     line.connect(f"\0{name}")
     places = (os.environ.get(each, "0") for each in ("PADDLE_TRAINER_ID", "PADDLE_LOCAL_RANK"))
     line.sendall(json.dumps(list(map(int, places))).encode() + b"\n")
-    for number, descriptor in enumerate(socket.recv_fds(line, 1, 3)[1]):
+    welcome, descriptors, *_ = socket.recv_fds(line, 1, 3)
+    if not welcome:
+        raise ConnectionResetError
+    for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
     with line.makefile("rb") as lines:
@@ -76,10 +86,10 @@ def _end_with_job(descriptor: int) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _run(script: list[str]) -> tuple[int, str]:
+def _run(script: list[str], patcher: _Patcher) -> tuple[int, str]:
     """The exit status, and what Python would have printed."""
     sys.argv, sys.path[0] = script, os.path.dirname(os.path.realpath(script[0]))
-    sys.meta_path.insert(0, _Patcher())
+    sys.meta_path.insert(0, patcher)
     # Not by runpy, which changes sys.argv, and takes the module away before the process ends.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = path = os.path.abspath(script[0])
@@ -97,8 +107,23 @@ def _run(script: list[str]) -> tuple[int, str]:
 
 
 def main() -> None:
-    line, script = _join(sys.argv[1]) if sys.argv[1] else (None, sys.argv[2:])
-    status, text = _run(script)
+    name, *rest = sys.argv[1:]
+    tell_keeper = keeper.keep(int(rest[0])) if name and int(rest[0]) else None
+    try:
+        line, script = _join(name) if name else (None, rest)
+    except ConnectionError:  # the job is ending
+        sys.exit(1)
+
+    stages: set[str] = set()
+
+    def note_stage(stage: str) -> None:
+        if line and tell_keeper and stage not in stages:
+            stages.add(stage)
+            tell_keeper(stage)
+            line.sendall(json.dumps(stage).encode() + b"\n")
+
+    note_stage("joined")
+    status, text = _run(script, _Patcher(note_stage))
     if line and line.fileno() >= 0:
         line.sendall(json.dumps([status, text]).encode() + b"\n")
     # The job shows only the first error, but the log of each rank has its own.

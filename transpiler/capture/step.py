@@ -1,7 +1,7 @@
 """What `compile()` returns."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import paddle
@@ -65,8 +65,10 @@ class Step:
             capture.check.run(self._loss_fn, call, outside, self._scratch)
             capture.check = None
             self._state.take_in()
-        result = self._run(capture, call, outside)
-        self._state.give_back()
+        places = self._require_plan().places
+        with places.around_run() if places else nullcontext():
+            result = self._run(capture, call, outside)
+            self._state.give_back()
         self._example = None
         return result
 
@@ -189,8 +191,16 @@ class _Plan(PlanOfStep):
     """It outlasts a new capture, which may bring a new plan."""
 
     def __init__(self, step: Step, cluster: Cluster) -> None:
-        self._step, self.rank, self.size = step, cluster.rank, cluster.size
-        self.between_steps = step._between_steps
+        self._step, self._cluster = step, cluster
+        self.between_steps, self.optimizer = step._between_steps, step._optimizer
+
+    @property
+    def rank(self) -> int:
+        return (self._step._plan or self._cluster).rank
+
+    @property
+    def size(self) -> int:
+        return (self._step._plan or self._cluster).size
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -205,6 +215,8 @@ def _obstacle_to_new_plan(plan: Plan, scope: Any) -> str | None:
     spec = plan.spec
     if is_joining(plan):
         return "that cannot change inside join(). Make the change before or after that block"
+    if plan.places:
+        return "that cannot change in a job with min_ranks. Make the change before compile()"
     is_sharded = bool(spec.state.placed(Placement.SHARDED))
     if spec.codec or is_sharded or (plan.key and any(e.source for e in spec.state.entries)):
         return (

@@ -167,16 +167,14 @@ def _layer_methods(observer: Observer) -> dict[str, Any]:
 
 def _value_methods() -> dict[str, Any]:
     """Where a value would otherwise act unlike a tensor."""
-    shape, item = paddle.pir.Value.shape, paddle.pir.Value.item
-
-    def sizes(value: Any) -> Any:
-        if is_from_paddle(sys._getframe(1).f_globals.get("__name__")):
-            return shape.fget(value)
-        return paddle.jit.dy2static.Shape(value)
+    item = paddle.pir.Value.item
 
     def attribute(value: Any, name: str) -> Any:
-        """isinstance() asks for `__class__`, where the type does not fit."""
-        if name == "__class__" and not is_library(sys._getframe(1).f_globals.get("__name__")):
+        module = sys._getframe(1).f_globals.get("__name__")
+        if name == "shape" and not is_from_paddle(module):
+            return paddle.jit.dy2static.Shape(value)
+        # isinstance() asks for this, where the type does not fit.
+        if name == "__class__" and not is_library(module):
             return paddle.Tensor
         return object.__getattribute__(value, name)
 
@@ -189,7 +187,6 @@ def _value_methods() -> dict[str, Any]:
 
     operators = (name for name in (*_OPERATORS, "__eq__") if hasattr(paddle.pir.Value, name))
     return {name: taking_tensors(name) for name in operators} | {
-        "shape": property(sizes),
         "item": lambda value, *place: item(value, *place).detach(),
         "set_value": _as_it_is(set_value),
         "__getattribute__": attribute,

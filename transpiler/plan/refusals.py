@@ -1,10 +1,12 @@
 """The words for what a plan does not serve."""
 
+from ..analysis.roles import Role
 from ..errors import TranspileError
 from .spec import Capability, Spec
 
 _REFUSALS = {
     Capability.JOIN: "join() cannot serve {}. Give every rank as many batches.",
+    Capability.ELASTIC: "min_ranks cannot serve {}. Leave out one of the two.",
     Capability.GPU: "{} does not run on a GPU. Train on the CPU, or choose another.",
     Capability.PADDLE_OPS: (
         "{} needs our own ops, but this job uses Paddle's collective ops. Use GradAllReduce with "
@@ -19,6 +21,10 @@ def require(spec: Spec, capability: Capability, obstacle: str | None = None) -> 
     codec, backend = spec.codec, spec.backend
     if capability not in spec.serves:
         obstacle = spec.rewriter
+    elif capability is Capability.ELASTIC:
+        obstacle = _obstacle_to_elastic(spec)
+    elif capability is Capability.JOIN and spec.min_ranks:
+        obstacle = "a job with min_ranks"
     elif codec and capability is not Capability.GPU:
         obstacle = f"{spec.rewriter} with compression={codec.name!r}"
     elif capability is Capability.PADDLE_OPS and spec.threads > 1:
@@ -31,7 +37,19 @@ def require(spec: Spec, capability: Capability, obstacle: str | None = None) -> 
         raise TranspileError(_REFUSALS[capability].format(obstacle))
 
 
+def _obstacle_to_elastic(spec: Spec) -> str | None:
+    if spec.backend.library or spec.backend.on_gpu:
+        return f"the backend {spec.backend_name}"
+    if spec.batch_norms:
+        return "sync_batch_norm"
+    for name in spec.state.with_role(Role.DISTRIBUTED):
+        return f"`{name}`, which has is_distributed set"
+    return spec.obstacle_to_elastic
+
+
 def require_backend(spec: Spec) -> None:
+    if spec.min_ranks:
+        require(spec, Capability.ELASTIC)
     if spec.backend.library:
         require(spec, Capability.PADDLE_OPS)
     if spec.backend.on_gpu:
@@ -56,6 +74,8 @@ def require_static_collectives(spec: Spec) -> None:
         fault = "could deadlock with Paddle's own collective ops"
     elif spec.backend.on_gpu:
         fault = "runs only on the CPU"
+    elif spec.min_ranks:
+        fault = "cannot follow the members of a job with min_ranks"
     elif spec.threads > 1:
         fault = f"joins ranks, and would leave out the other {spec.threads - 1} threads of each"
     else:

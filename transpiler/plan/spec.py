@@ -25,6 +25,7 @@ class Capability(enum.Flag):
     """What a rewriter serves beside processes on the CPU. refusals.py words what it does not."""
 
     JOIN = enum.auto()
+    ELASTIC = enum.auto()
     GPU = enum.auto()
     PADDLE_OPS = enum.auto()
 
@@ -62,6 +63,7 @@ class Spec:
     settings: tuple[str, ...] = ()  # of the ops that each replica runs alone before it updates
     weighting: Weighting | None = None  # where replicas share gradients
     batch_norms: tuple[batch_norm.Settings, ...] = ()  # those that look at all replicas
+    min_ranks: int | None = None  # in an elastic job
 
     # An algorithm that has these declares them as fields.
     threads = 1
@@ -81,12 +83,22 @@ class Spec:
     def works_alone(self) -> bool:
         """Whether there is anything to do in a job with no peers."""
         has_state = bool(self.state.with_role(Role.ADDED))
-        return has_state or self.accumulate_steps > 1 or self.codec is not None
+        return has_state or self.skips_updates or self.codec is not None
 
     @property
     def moves_ops(self) -> bool:
         """Whether the program's own ops change, or leave their places."""
-        return self.accumulate_steps > 1
+        return self.skips_updates
+
+    @property
+    def skips_updates(self) -> bool:
+        """Whether some runs must leave the replicated state as it is."""
+        return self.accumulate_steps > 1 or self.min_ranks is not None
+
+    @property
+    def obstacle_to_elastic(self) -> str | None:
+        """Of the algorithm's own."""
+        return None
 
     def shape_in_codec(self, name: str) -> Shape:
         return Shape.of(self.state.types[name])
@@ -127,9 +139,8 @@ class Spec:
         plain = {
             name: value for name, value in shown.items() if isinstance(value, int | float | str)
         }
-        return {"nrings": self.nrings, **plain} | (
-            {"compression": self.codec} if self.codec else {}
-        )
+        given = {"compression": self.codec, "min_ranks": self.min_ranks}
+        return {"nrings": self.nrings, **plain} | {name: e for name, e in given.items() if e}
 
     @functools.cached_property
     def terms(self) -> list[str]:

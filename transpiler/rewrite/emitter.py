@@ -139,13 +139,16 @@ class Emitter:
 
     def _comm_init(self, timeout: float) -> None:
         self._load()
+        rank, endpoints = self._cluster.rank, list(self._cluster.endpoints)
+        if self.spec.min_ranks:  # each is alone until elastic()
+            rank, endpoints = 0, [endpoints[rank]]
         self.writer.comm_init(
             COMM_INIT,
             handle_name(self.key),
             key=self.key,
             fingerprint=self.spec.fingerprint,
-            rank=self._cluster.rank,
-            endpoints=list(self._cluster.endpoints),
+            rank=rank,
+            endpoints=endpoints,
             job_id=self._cluster.job_id,
             timeout=timeout,
             gets_variables=self.writer.ops_get_variables,

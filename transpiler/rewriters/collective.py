@@ -10,7 +10,8 @@ from typing import Any
 
 import paddle
 
-from ...ops import gpu, settings
+from ...ops import gpu, launcher, settings
+from ...ops._core import MAX_PLACES, keep_for_elastic_job
 from ...ops.cluster import Cluster, whole_number
 from ...ops.cost_model import CostModel
 from ...ops.key import hide as hide_key
@@ -35,6 +36,7 @@ from ..rewrite.emitter import PAD_ROWS, Emitter
 from ..rewrite.paddle_emitter import PaddleEmitter, emitter_for
 from ..rewrite.verifier import verify
 from ..runtime.changes import note_as_verified
+from ..runtime.elastic.places import Places
 from ..runtime.guard import guard
 from ..runtime.hooks import Hooks
 from ..runtime.launch import launched_cluster
@@ -59,12 +61,17 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+def choose_min_ranks(given: Any) -> int | None:
+    return None if given is None else whole_number("min_ranks", given, 1, MAX_PLACES)
+
+
 class Collective:
     """Base class of the rewriters. What they override is private."""
 
     mode: str | None = None
     compression: Compression = None
     sync_batch_norm = False
+    min_ranks: int | None = None
     _serves = Capability(0)
     _hooks = Hooks()
 
@@ -113,6 +120,7 @@ class Collective:
             cluster = self._describe_cluster(rank, endpoints, current_endpoint)
             backend, cost = self._choose_backend(cluster)
             settings.wants_tuning()
+            self._require_room_for_elastic(cluster)
         startup = (
             paddle.static.default_startup_program() if startup_program is None else startup_program
         )
@@ -135,6 +143,8 @@ class Collective:
                 "Pass the one that you will run as startup_program."
             )
         self._check_startup(startup, spec)
+        if spec.min_ranks:
+            keep_for_elastic_job(cluster.endpoints[cluster.rank])
 
         originals, key = (startup.clone(), main.clone()), None
         if spec.replicas > 1 or spec.works_alone or (backend.is_for_cpu and unsafe_lookups(graph)):
@@ -157,6 +167,9 @@ class Collective:
         self.current_endpoint = cluster.endpoints[cluster.rank]
         self.other_endpoints = [each for each in self.endpoints if each != self.current_endpoint]
         plan = Plan(cluster.rank, startup, main, spec, self._hooks, cluster, key, self.timeout)
+        if spec.min_ranks:
+            plan.places = Places(cluster, spec)
+            launcher.tell_launcher("elastic")
         if not backend.is_for_cpu:
             plan.is_for_cpu = is_cpu(paddle.framework._current_expected_place_())
         note_as_verified(main, graph)
@@ -235,6 +248,17 @@ class Collective:
                 "would never be called. Make that change to the program before transpile()."
             )
 
+    def _require_room_for_elastic(self, cluster: Cluster) -> None:
+        if self.min_ranks is None:
+            return
+        settings.choose_silence()
+        if not self.min_ranks <= cluster.size <= MAX_PLACES:
+            raise ValueError(
+                f"with min_ranks={self.min_ranks} a job needs from {self.min_ranks} to "
+                f"{MAX_PLACES} ranks, and this one has {cluster.size}. Start it with as many, or "
+                "change that."
+            )
+
     def _rewrite_captured(
         self, main: Program, weight: Any, pairs: Any, running: Plan | None
     ) -> Plan:
@@ -242,8 +266,9 @@ class Collective:
         ir = adapter_for(main)
         if running and running.key:
             training = self._weigh(self._analyse(ir.read(main), pairs), weight)
-            spec = self._specify(training, running.spec.backend, running.spec.cost)
-            if spec.runs_like(running.spec):
+            planned = running.places.spec if running.places else running.spec
+            spec = self._specify(training, planned.backend, planned.cost)
+            if spec.runs_like(planned):
                 self._rewrite_main(main, training, spec, running.cluster, running.key)
                 verify(graph := ir.read(main), spec.state)
                 note_as_verified(main, graph)
@@ -279,6 +304,7 @@ class Collective:
             codec=(codec := codec_of(self.compression)),
             weighting=weighting_of(training),
             batch_norms=tuple(each.settings for each in training.batch_norms),
+            min_ranks=self.min_ranks,
         )
         spec = self._plan(training, draft)
         if spec.replicas == 1:

@@ -23,7 +23,10 @@ def broadcast_parameters(plan: Plan | PlanOfStep, root: int = 0, *, scope: Any =
     """
     with opened(plan, scope) as (own, own_scope):
         root = whole_number("root", root, 0, own.size - 1)
-        if own.key:
+        if own.places and not (own.places.loop and own.places.loop.is_over):
+            own.places.require_no_loop("broadcast_parameters()")
+            own.places.root = root
+        elif own.key:
             _broadcast(Job(own, own_scope), root)
 
 
@@ -43,14 +46,21 @@ def synchronize(plan: Plan | PlanOfStep, *, scope: Any = None) -> None:
     the outer optimizer go on as before. `scope` is as for `broadcast_parameters`.
     """
     with opened(plan, scope) as (own, own_scope):
-        spec = own.spec
-        names = spec.state.averaged + spec.state.with_role(Role.STATISTICS)
-        if names and spec.replicas > 1:
-            job = Job(own, own_scope)
-            if spec.state.averaged or spec.backend.library:
-                check_weights(job, Occasion.SYNCHRONIZE)
-            job.run(program_of(own, lambda emit: emit.average(names)))
-            job.accept_changes()
+        if own.places:
+            own.places.call_together("synchronize()", lambda: _synchronize(own, own_scope))
+        else:
+            _synchronize(own, own_scope)
+
+
+def _synchronize(plan: Plan, scope: Any) -> None:
+    spec = plan.spec
+    names = spec.state.averaged + spec.state.with_role(Role.STATISTICS)
+    if names and spec.replicas > 1:
+        job = Job(plan, scope)
+        if spec.state.averaged or spec.backend.library:
+            check_weights(job, Occasion.SYNCHRONIZE)
+        job.run(program_of(plan, lambda emit: emit.average(names)))
+        job.accept_changes()
 
 
 def start_late(plan: Plan, scope: Any) -> None:

@@ -59,7 +59,7 @@ def prepare_to_run(plan: Plan, program: Program, graph: Graph, is_editable: bool
         for name, var in graph.variables.items()
         if name in paced and len(var.writers) > known.get(name, 0)
     ]
-    if late and spec.accumulate_steps > 1:
+    if late and (spec.accumulate_steps > 1 or (spec.min_ranks and not spec.state.averaged)):
         if not is_editable:
             raise RuntimeError(
                 f"ops that write `{late[0].name}` were added after transpile(), and would also "

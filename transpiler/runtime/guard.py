@@ -24,6 +24,8 @@ from ..rewrite.kernels import use_kernels
 from ..rewrite.static_gradients import order_static_gradients
 from . import changes
 from .between_steps import share_gained
+from .elastic.start import note_start_up
+from .job import Job
 from .library_runs import before_library_run
 from .plan import Plan
 from .plans import attach, attached_to, live_plans
@@ -39,7 +41,7 @@ class _Form:
 
     key: int  # for the executor's cache
     handle: int | None  # while the drift check wants to know what is fed
-    on_library: "weakref.ref[Plan] | None"  # the plan, if Paddle's ops carry it out
+    wrapped: "weakref.ref[Plan] | None"  # the plan, if something has to go around its runs
     writes: Collection[str]  # if it is no plan's program
 
 
@@ -66,8 +68,8 @@ class _Guard:
             before_writing(form.writes, run.scope)
         if form.handle and not note_feed(form.handle, _hash_of(run.feed)):
             form.handle = None
-        plan = form.on_library() if form.on_library else None
-        return before_library_run(plan, run.scope) if plan else None
+        plan = form.wrapped() if form.wrapped else None
+        return _around(plan, run.scope) if plan else None
 
     def before_compiling(self, run: Any, copy: Program) -> None:
         plan = attached_to(getattr(run.program, "_program", run.program))
@@ -76,10 +78,14 @@ class _Guard:
                 use_kernels(
                     plan.kernels, copy, handle_name(str(plan.key)), plan.spec.state.trained_alike
                 )
+        if plan and plan.places and not plan.spec.state.averaged:
+            _require_no_bare_update(copy)
 
     def before_dataset(self, program: Program, scope: Any, place: Any, dataset: Any) -> None:
         with self._lock:
             plan = self._look(program, scope, place, is_editable=True)
+        if plan and plan.places:
+            raise RuntimeError("min_ranks cannot serve train_from_dataset. Loop over elastic().")
         if plan and (handle := handle_in(scope, plan)):
             files = _hash_of({"files": sorted(dataset.filelist)})
             while note_feed(handle, files):
@@ -124,12 +130,12 @@ class _Guard:
             self._forms.clear()
         handle = handle_in(scope, plan) if plan and run.feed else None
         wants_feeds = handle and note_feed(handle, _hash_of(run.feed))
-        on_library = plan if plan and plan.spec.backend.library else None
+        wrapped = plan if plan and (plan.spec.backend.library or plan.places) else None
         if which and not (restarted or renews):
-            watched = weakref.ref(on_library) if on_library else None
+            watched = weakref.ref(wrapped) if wrapped else None
             self._forms[which] = _Form(run.key, handle if wants_feeds else None, watched, writes)
-        if on_library:
-            return before_library_run(on_library, scope)
+        if wrapped:
+            return _around(wrapped, scope)
         return _starting(starting, scope) if starting else None
 
     def _look(self, program: Program, scope: Any, place: Any, is_editable: bool) -> Plan | None:
@@ -169,6 +175,19 @@ class _Guard:
 guard = _Guard()
 
 
+def _around(plan: Plan, scope: Any) -> AbstractContextManager[None] | None:
+    return plan.places.around_run() if plan.places else before_library_run(plan, scope)
+
+
+def _require_no_bare_update(copy: Program) -> None:
+    """Paddle's op would update in a void run too."""
+    for var, _ in (each for op in adapter_for(copy).read(copy).ops for each in op.updates):
+        raise RuntimeError(
+            f"in a job with min_ranks, this run could not skip the update of `{var.name}`. Change "
+            "neither the optimizer's ops nor oneDNN's flags after transpile()."
+        )
+
+
 def _started_by(program: Program) -> list[Plan]:
     """Those of whose startup programs this is one, or a copy that can join the job."""
     plans = live_plans()
@@ -188,6 +207,8 @@ def _starting(plans: list[Plan], scope: Any) -> Iterator[None]:
         # A plan that a later one has replaced is still in the startup program.
         if attached_to(plan.main_program) is plan:
             share_gained(plan, scope)
+            if plan.places:
+                note_start_up(Job(plan, scope))
 
 
 def _plan_behind(graph: Graph, plans: list[Plan]) -> Plan | None:

@@ -12,6 +12,7 @@ from ..plan.spec import Spec
 from ..rewrite.kernels import Kernels, explain_kernels
 
 if TYPE_CHECKING:
+    from .elastic.places import Places
     from .hooks import Hooks
 
 
@@ -40,6 +41,8 @@ class Plan:
     cluster: Cluster
     key: str | None  # names it within this process; None if the programs were left as they were
     timeout: float
+    void: bool = False  # public: elastic() will repeat the present step
+    places: "Places | None" = None  # with min_ranks
     is_for_cpu: bool = True
     kernels: Kernels = field(default_factory=Kernels)
     tuning: dict[str, str] = field(default_factory=dict)  # what was done to the process, by part
@@ -51,7 +54,7 @@ class Plan:
 
     @property
     def size(self) -> int:
-        """The number of ranks."""
+        """The number of ranks; inside `elastic()`, of those that are present."""
         return self.cluster.size
 
     @property
@@ -76,7 +79,6 @@ class Plan:
 class PlanOfStep:
     """Stands for the plan of a compiled step, which has a scope of its own."""
 
-    rank: int
-    size: int
+    optimizer: Any
     # Gives that plan and that scope, in static mode, and in step with the script's own objects.
     between_steps: Callable[[], AbstractContextManager[tuple[Plan, Any]]]

@@ -22,7 +22,7 @@ def register(plan: Plan) -> None:
     notes = notes_on(plan.startup_program)
     notes["starts"] = (*notes.get("starts", ()), plan)
     if plan.key:
-        add_plan(plan.key, plan.spec.document())
+        add_plan(plan.key, plan.places.first_document() if plan.places else plan.spec.document())
         # Paddle never frees a scope, so the handle in it would keep our threads and sockets.
         weakref.finalize(plan, close_plan, plan.key).atexit = False
     leave_jobs_at_exit()

@@ -8,7 +8,6 @@ later job may choose anew.
 import copy
 import io
 import json
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, MemberDescriptorType
@@ -20,11 +19,9 @@ from paddle.optimizer.lr import LRScheduler
 from ..errors import CheckpointError
 from ..ir import Program
 from ..ir.executor import notes_on
+from .values import ABSENT, decode, encode
 
-_ABSENT = ...  # the value of an attribute that is deleted, or not yet made
 _MODEL = ("paddle.base.", "paddle.nn.", "paddle.optimizer.")  # no part of a scheduler's state
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, dict, Counter, OrderedDict)}
-_FACTORIES = _COLLECTIONS | {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
 class _Start:
@@ -47,14 +44,14 @@ class _Start:
         """The attributes that no longer have these marks."""
         values, now = _attributes(scheduler), self.marks_of(scheduler)
         paths = (path for path in now | marks if now.get(path) != marks.get(path))
-        return {path: values.get(path, _ABSENT) for path in paths}
+        return {path: values.get(path, ABSENT) for path in paths}
 
     def load(self, scheduler: LRScheduler, saved: dict[str, Any]) -> None:
         scheduler.set_state_dict(copy.deepcopy(saved["state"]))
         _assign(scheduler, self.decoded(saved))
 
     def decoded(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return {path: _decode(each, self.values.get(path)) for path, each in saved["also"].items()}
+        return {path: decode(each, self.values.get(path)) for path, each in saved["also"].items()}
 
     def covers(self, saved: dict[str, Any], path: str, value: object) -> bool:
         """Whether a new job would get this attribute back."""
@@ -139,7 +136,7 @@ def scheduler_state(main: Program) -> dict[str, Any] | None:
     left_out = []
     for path, value in start.changes(scheduler, start.marks).items():
         try:
-            saved["also"][path] = _encode(value, start.values.get(path))
+            saved["also"][path] = encode(value, start.values.get(path))
         except TypeError as error:
             left_out.append((path, value, error))
     for path, value, reason in left_out:
@@ -171,8 +168,8 @@ def restore_scheduler(main: Program, saved: dict[str, Any]) -> None:
     changed = start.changes(scheduler, start.marks)
     for path in changed:
         with suppress(TypeError):
-            first = start.values.get(path, _ABSENT)
-            plain[path] = _decode(_encode(first, first), first)
+            first = start.values.get(path, ABSENT)
+            plain[path] = decode(encode(first, first), first)
     _assign(scheduler, plain)
     start.load(scheduler, saved)
     if plain.keys() == changed.keys():
@@ -185,7 +182,7 @@ def restore_scheduler(main: Program, saved: dict[str, Any]) -> None:
     values = _attributes(trial)
     for _ in kept:  # putting back a held scheduler changes what the paths through it mean
         stale = {
-            path: values.get(path, _ABSENT)
+            path: values.get(path, ABSENT)
             for path, value in start.changes(scheduler, start.marks_of(trial)).items()
             if not isinstance(value, Iterator)
         }
@@ -241,7 +238,7 @@ def _attributes(scheduler: LRScheduler) -> dict[str, Any]:
 def _assign(scheduler: LRScheduler, values: dict[str, Any]) -> None:
     for path, owner in list(_schedulers(scheduler)):
         for name in (each.removeprefix(path) for each in values if _owner_of(each) == path):
-            if (value := values[path + name]) is _ABSENT:
+            if (value := values[path + name]) is ABSENT:
                 with suppress(AttributeError):
                     object.__delattr__(owner, name)
             elif name in _slots(owner):
@@ -256,48 +253,6 @@ def _owner_of(path: str) -> str:
 
 def _is_output(value: object) -> bool:
     return isinstance(value, io.IOBase) and (value.closed or value.writable())
-
-
-def _encode(value: Any, first: Any = None) -> Any:
-    """A defaultdict may keep any factory that the attribute had at first."""
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
-        return ["array" if kind is np.ndarray else "scalar", value.tolist(), value.dtype.name]
-    if kind is deque:
-        return ["deque", list(map(_encode, value)), value.maxlen]
-    if value is _ABSENT:
-        return ["absent"]
-    if kind is defaultdict and value.default_factory in _FACTORIES.values():
-        return ["defaultdict", _encode(dict(value)), value.default_factory.__name__]
-    if kind is type(first) is defaultdict and value.default_factory is first.default_factory:
-        return ["defaultdict", _encode(dict(value)), None]
-    if kind in _COLLECTIONS.values():
-        items = list(map(_encode, value.items() if isinstance(value, dict) else value))
-        return [kind.__name__, sorted(items, key=repr) if kind is set else items]
-    raise TypeError(f"it holds a {kind.__name__}")
-
-
-def _decode(value: Any, first: Any = None) -> Any:
-    match value:
-        case ["array", values, str(dtype)]:
-            return np.array(values, dtype)
-        case ["scalar", number, str(dtype)]:
-            return np.array(number, dtype)[()]
-        case ["deque", list(items), limit]:
-            return deque(map(_decode, items), limit)
-        case ["absent"]:
-            return _ABSENT
-        case ["defaultdict", items, name]:
-            return defaultdict(_FACTORIES[name] if name else first.default_factory, _decode(items))
-        case ["Counter", list(items)]:
-            return Counter(dict(map(_decode, items)))
-        case [str(kind), list(items)]:
-            return _COLLECTIONS[kind](map(_decode, items))
-        case list() | dict():
-            raise ValueError(value)
-    return value
 
 
 def _must_be_number(path: str) -> bool:

@@ -12,6 +12,8 @@ namespace {
 // The deltas pass in a few slices, so they need no memory that grows with the model, and one is
 // computed or applied while the next travels.
 constexpr size_t kSlicesUnderWay = 3;
+constexpr DType kFloatTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32,
+                                 DType::kFloat64};
 
 void add_part(OuterOperands& to, const OuterOperands& from, size_t i, size_t first, size_t count) {
   to.parameters.push_back(from.parameters[i].part(first, count));
@@ -85,7 +87,8 @@ class LocalSgd : public Algorithm {
 
   void begin_step(Operands& operands) {
     steps_.open();
-    drift_.count_step();
+    // Replicas have different numbers of those, but must compare in the same steps.
+    if (rounds_.mode() != Rounds::Mode::kApart) drift_.count_step();
     restart_set_parameters(state_of(operands));
     steps_.set_count(steps_.count() + 1);
   }
@@ -98,6 +101,7 @@ class LocalSgd : public Algorithm {
     };
     if (!averages()) return close();
     join_.begin_round(1);
+    rounds_.begin(steps_.count());
     try {
       compare_starts(operands.slice(snapshots_.size(), operands.size()));
     } catch (const CommunicationError&) {
@@ -160,6 +164,7 @@ class LocalSgd : public Algorithm {
 
   // Whether the present step ends in an average.
   bool averages() const {
+    if (rounds_.mode() != Rounds::Mode::kUsual) return rounds_.mode() == Rounds::Mode::kOverdue;
     const int64_t past_warm_up = steps_.count() - begin_step_;
     return past_warm_up <= 0 || past_warm_up % k_steps_ == 0;
   }
@@ -248,8 +253,8 @@ class LocalSgd : public Algorithm {
   }
 
   void average(const Call& call, const OuterOperands& state, OuterOptimizer outer) {
-    for (const DType dtype :
-         {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    if (rounds_.is_elastic()) return average_all_or_none(call, state, outer);
+    for (const DType dtype : kFloatTypes) {
       const auto slices = slices_of(state, dtype, device_.traits().transfer_bytes / size_of(dtype));
       std::deque<Deltas> under_way;
       for (size_t done = 0, next = 0; done < slices.size(); ++done) {
@@ -262,6 +267,19 @@ class LocalSgd : public Algorithm {
         under_way.pop_front();
       }
     }
+  }
+
+  // This takes memory for all deltas.
+  void average_all_or_none(const Call& call, const OuterOperands& state, OuterOptimizer outer) {
+    std::vector<std::pair<OuterOperands, Deltas>> all;
+    for (const DType dtype : kFloatTypes) {
+      for (const OuterOperands& whole : slices_of(state, dtype, SIZE_MAX)) {
+        Deltas& deltas = all.emplace_back(whole, measure(whole, dtype)).second;
+        deltas.ticket = group_.all_reduce(call, {deltas.whole}, Group::Waiting::kSoon);
+      }
+    }
+    for (const auto& each : all) group_.wait(each.second.ticket);
+    for (const auto& [whole, deltas] : all) device_.apply_deltas(whole, deltas.parts, outer);
   }
 
   // The deltas of all parameters are the compressor's only bucket.

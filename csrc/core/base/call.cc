@@ -36,6 +36,7 @@ const char* Call::name() const {
                                            "transpile()",
                                            "the exchange of weights",
                                            "sync_batch_norm",
+                                           "elastic()",
                                            "all_reduce",
                                            "broadcast",
                                            "all_gather",

@@ -21,6 +21,7 @@ struct Call {
     kTranspile,
     kWeights,
     kBatchNorm,
+    kElastic,
     // Of anyone.
     kAllReduce,
     kBroadcast,

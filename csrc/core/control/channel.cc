@@ -110,6 +110,7 @@ void Channel::check() {
   if (failure_) throw CommunicationError(*failure_);
   if (collective_ == 0) return;
   if (const auto trouble = control_->trouble(id_, collective_)) {
+    if (trouble->kind == Control::Trouble::Kind::kViewEnded) fail_locked(trouble->reason, false);
     fail_locked(explain(*trouble), trouble->kind != Control::Trouble::Kind::kGaveUp);
   }
 

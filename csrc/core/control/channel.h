@@ -98,6 +98,8 @@ class Channel {
   void check();
   // Throws if this channel has already failed on this rank.
   void check_usable();
+  // Whether a collective has failed because the members of an elastic job have changed.
+  bool is_cut_short() const { return control_->is_cut_short(); }
   // Fails the channel on all ranks. The first reason is the one that is kept.
   void record_failure(const std::string& reason);
   // For a rank that leaves in the middle of a transfer.

@@ -27,9 +27,12 @@ std::optional<Progress> progress_in(const std::string& bytes) {
 
 }  // namespace
 
-Control::Control(Job job)
-    : job_(std::move(job)),
-      mesh_(job_, [this](int peer, const auto& message) { handle(peer, message); }) {}
+Control::Control(Job job, const Connector& connect) : job_(std::move(job)) {
+  const auto handler = [this](int peer, const auto& message) { handle(peer, message); };
+  std::lock_guard lock(mutex_);
+  owned_peers_ = connect ? connect(job_, handler) : std::make_unique<Mesh>(job_, handler);
+  peers_ = owned_peers_.get();
+}
 
 uint64_t Control::open_channel() {
   std::lock_guard lock(mutex_);
@@ -42,15 +45,15 @@ void Control::open_channel(uint64_t channel, const std::vector<int>& members) {
   channels_[channel].open = true;
   channels_[channel].members = {members.begin(), members.end()};
   for (int peer : members) {
-    if (peer != job_.rank) mesh_.reach(peer);
+    if (peer != job_.rank) peers_->reach(peer);
   }
 }
 
 void Control::tell_members(Message notice) {
   notice.rank = job_.rank;
-  if ((notice.channel & kBranchBit) == 0) return mesh_.announce(notice);
+  if ((notice.channel & kBranchBit) == 0) return peers_->announce(notice);
   for (int peer : channels_[notice.channel].members) {
-    if (peer != job_.rank) mesh_.send(peer, notice);
+    if (peer != job_.rank) peers_->send(peer, notice);
   }
 }
 
@@ -73,7 +76,7 @@ void Control::leave() {
     tell_members({Type::kGoodbye});
     if (timeline_) timeline_->flush();
   }
-  mesh_.flush();
+  peers_->flush();
 }
 
 void Control::mark_started(uint64_t channel, uint64_t collective, const Call& call) {
@@ -97,6 +100,21 @@ void Control::give_up(uint64_t channel, const std::string& reason) {
 
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
   std::lock_guard lock(mutex_);
+  std::optional<Trouble> found = find_trouble(channel, collective);
+  if (!peers_->is_elastic() || (found && found->kind == Trouble::Kind::kGaveUp)) return found;
+  if (found)
+    found = {Trouble::Kind::kViewEnded, found->rank, job_.name(found->rank) + " has exited."};
+  if (view_ended_) found = view_ended_;
+  is_cut_short_ |= found.has_value();
+  return found;
+}
+
+bool Control::is_cut_short() {
+  std::lock_guard lock(mutex_);
+  return is_cut_short_;
+}
+
+std::optional<Control::Trouble> Control::find_trouble(uint64_t channel, uint64_t collective) {
   // The first cause comes first: one failure soon makes other ranks give up and exit.
   const Channel& state = channels_[channel];
   if (state.given_up) return state.given_up;
@@ -105,7 +123,7 @@ std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t coll
     if (progress.finished < collective) return Trouble{Trouble::Kind::kExited, peer};
   }
   if (exited_.size() >= Mesh::kHubs) {
-    for (int peer : mesh_.vanished()) learn(peer, {Type::kGoodbye, 0, 0, {}, uint64_t(peer)});
+    for (int peer : peers_->vanished()) learn(peer, {Type::kGoodbye, 0, 0, {}, uint64_t(peer)});
   }
   for (const auto& [peer, all_has_come] : exited_) {
     if (state.has(peer) && state.peers_closed.count(peer) == 0 && Clock::now() >= all_has_come) {
@@ -123,7 +141,8 @@ Survey Control::survey(uint64_t channel, Asking asking) {
     if (peer == job_.rank || !state.has(peer) || dead_.count(peer) > 0) continue;
     if (state.peers_closed.count(peer) > 0) {
       answers[peer] = state.peers_closed.at(peer);
-    } else if (exited_.count(peer) == 0 && (asking == Asking::kAll || mesh_.has_connected(peer))) {
+    } else if (exited_.count(peer) == 0 &&
+               (asking == Asking::kAll || peers_->has_connected(peer))) {
       answers[peer] = std::nullopt;
     }
   }
@@ -145,7 +164,7 @@ void Control::release(int peer, uint64_t channel, const std::string& reason) {
   std::lock_guard lock(mutex_);
   const Message notice{Type::kFailed, channel, 0, reason, static_cast<uint64_t>(job_.rank)};
   learn(job_.rank, notice);
-  mesh_.send(peer, notice);
+  peers_->send(peer, notice);
   tell_members(notice);
 }
 
@@ -154,7 +173,7 @@ Survey Control::collect(std::unique_lock<std::mutex>& lock, uint64_t channel, Su
   const uint64_t number = ++surveys_begun_;
   Survey& answers = surveys_[number] = std::move(known);
   for (const auto& [peer, answer] : answers) {
-    if (!answer) mesh_.send(peer, {Type::kProbe, channel, number});
+    if (!answer) peers_->send(peer, {Type::kProbe, channel, number});
   }
   // In a large job, most of the time goes into connecting.
   changed_.wait_for(lock, std::chrono::milliseconds(1000 + 2 * answers.size()), [&] {
@@ -167,7 +186,7 @@ Survey Control::collect(std::unique_lock<std::mutex>& lock, uint64_t channel, Su
 
 bool Control::has_come(int peer) {
   std::lock_guard lock(mutex_);
-  return all_have_come_ || mesh_.has_connected(peer);
+  return all_have_come_ || peers_->has_connected(peer);
 }
 
 Progress Control::progress_on(uint64_t channel) {
@@ -192,7 +211,7 @@ void Control::post(int peer, uint64_t channel, uint64_t topic, const std::string
   }
   const Message message{Type::kMail, channel, topic, value};
   if (peer == job_.rank) return handle(peer, message);
-  mesh_.send(peer, message);
+  peers_->send(peer, message);
 }
 
 std::optional<std::string> Control::take(int peer, uint64_t channel, uint64_t topic) {
@@ -203,20 +222,20 @@ std::optional<std::string> Control::take(int peer, uint64_t channel, uint64_t to
     return std::move(mail.extract(key).mapped());
   }
   // Once the hubs have gone, only a connection of our own can show that the peer has too.
-  if (exited_.size() >= Mesh::kHubs && peer != job_.rank) mesh_.reach(peer);
+  if (exited_.size() >= Mesh::kHubs && peer != job_.rank) peers_->reach(peer);
   return std::nullopt;
 }
 
 Timeline* Control::timeline() {
   const std::string folder = Timeline::folder_from_environment();
-  if (folder.empty()) return nullptr;
+  if (folder.empty() || peers_->is_elastic()) return nullptr;
   std::lock_guard lock(mutex_);
-  if (!timeline_) timeline_ = std::make_unique<Timeline>(folder, job_, mesh_.run());
+  if (!timeline_) timeline_ = std::make_unique<Timeline>(folder, job_, peers_->run());
   return timeline_.get();
 }
 
 void Control::ask_for_time() {
-  if (job_.rank > 0) mesh_.send(0, {Type::kTimeAsk, 0, Timeline::now()});
+  if (job_.rank > 0) peers_->send(0, {Type::kTimeAsk, 0, Timeline::now()});
 }
 
 void Control::note_death(int rank, int witness) {
@@ -227,7 +246,7 @@ void Control::note_death(int rank, int witness) {
 
 bool Control::learn(int peer, const Message& notice) {
   const int rank = notice.rank;
-  if (notice.type == Type::kGoodbye || notice.type == Type::kDied) mesh_.give_up_on(rank);
+  if (notice.type == Type::kGoodbye || notice.type == Type::kDied) peers_->give_up_on(rank);
   if (notice.type == Type::kGoodbye) {
     const auto all_has_come = Clock::now() + std::chrono::seconds(peer == rank ? 0 : 1);
     return exited_.emplace(rank, all_has_come).second;
@@ -256,13 +275,21 @@ void Control::handle(int peer, const std::optional<Message>& given) {
   switch (message.type) {
     case Type::kHandshake:
     case Type::kHello:
+    case Type::kBeat:
+    case Type::kStatus:
+      break;
+    case Type::kAbsent:
+      // One that has said goodbye may have done its part.
+      if (!view_ended_ && exited_.count(peer) == 0) {
+        view_ended_ = {Trouble::Kind::kViewEnded, peer, message.body};
+      }
       break;
     case Type::kMail:
       channels_[message.channel].mail[{peer, message.number}] = message.body;
       break;
     case Type::kProbe:
-      mesh_.send(peer, {Type::kProgress, message.channel, message.number,
-                        bytes_of(progress_on(message.channel))});
+      peers_->send(peer, {Type::kProgress, message.channel, message.number,
+                          bytes_of(progress_on(message.channel))});
       break;
     case Type::kProgress:
       if (const auto survey = surveys_.find(message.number); survey != surveys_.end()) {
@@ -270,7 +297,7 @@ void Control::handle(int peer, const std::optional<Message>& given) {
       }
       break;
     case Type::kTimeAsk:
-      mesh_.send(peer, {Type::kTime, Timeline::now(), message.number});
+      peers_->send(peer, {Type::kTime, Timeline::now(), message.number});
       break;
     case Type::kTime:
       if (timeline_) timeline_->note_clock(message.number, message.channel);
@@ -284,7 +311,7 @@ void Control::handle(int peer, const std::optional<Message>& given) {
       // In a small job every two ranks are connected.
       if (own < Mesh::kHubs && job_.size() > Mesh::kHubs + 1 &&
           (message.channel & kBranchBit) == 0) {
-        mesh_.relay(message);
+        peers_->relay(message);
       }
   }
 }

@@ -23,20 +23,24 @@ class Control {
  public:
   // Why a collective can never finish.
   struct Trouble {
-    enum class Kind { kDied, kGaveUp, kExited } kind;
+    enum class Kind { kDied, kGaveUp, kExited, kViewEnded } kind;
     int rank;
-    std::string reason = {};  // for kGaveUp
+    std::string reason = {};  // for kGaveUp and kViewEnded
   };
   enum class Asking { kAll, kConnected };
 
   // A channel of only some ranks has this bit in its number.
   static constexpr uint64_t kBranchBit = uint64_t{1} << 63;
 
-  explicit Control(Job job);
+  // It must not wait for a call of the handler.
+  using Connector = std::function<std::unique_ptr<Peers>(const Job&, Peers::Handler)>;
+
+  // By default the ranks are connected by a Mesh.
+  explicit Control(Job job, const Connector& connect = {});
 
   const Job& job() const { return job_; }
-  std::vector<std::string> own_addresses() const { return mesh_.own_addresses(); }
-  std::string refusal() const { return mesh_.refusal(); }
+  std::vector<std::string> own_addresses() const { return peers_->own_addresses(); }
+  std::string refusal() const { return peers_->refusal(); }
 
   uint64_t open_channel();
   // Among some ranks, which have agreed on a number that is no count.
@@ -50,6 +54,8 @@ class Control {
   void mark_finished(uint64_t channel, uint64_t collective);
   void give_up(uint64_t channel, const std::string& reason);
   std::optional<Trouble> trouble(uint64_t channel, uint64_t collective);
+  // Whether that has ever been the end of an elastic job's view.
+  bool is_cut_short();
   // Asks the channel's other members that are not known to have died, for about a second.
   Survey survey(uint64_t channel, Asking asking);
   // The same for one rank, which may be this one, and need be no member.
@@ -65,7 +71,8 @@ class Control {
   void post(int peer, uint64_t channel, uint64_t topic, const std::string& value);
   std::optional<std::string> take(int peer, uint64_t channel, uint64_t topic);
 
-  // Null unless the environment now asks for one. A call must follow a rendezvous.
+  // Null unless the environment now asks for one, and in an elastic job. A call must follow a
+  // rendezvous.
   Timeline* timeline();
   // Has rank 0's time noted in the timeline, when its answer comes.
   void ask_for_time();
@@ -83,6 +90,7 @@ class Control {
     bool has(int rank) const { return members.empty() || members.count(rank) > 0; }
   };
 
+  std::optional<Trouble> find_trouble(uint64_t channel, uint64_t collective);
   void handle(int peer, const std::optional<Message>& message);
   // Returns whether it is news.
   bool learn(int peer, const Message& notice);
@@ -106,7 +114,10 @@ class Control {
   std::set<int> dead_;
   std::optional<int> first_dead_;
   std::unique_ptr<Timeline> timeline_;
-  Mesh mesh_;  // last: its thread calls handle()
+  std::optional<Trouble> view_ended_;
+  bool is_cut_short_ = false;
+  Peers* peers_;                        // also while they are being destroyed
+  std::unique_ptr<Peers> owned_peers_;  // last: their thread calls handle()
 };
 
 }  // namespace pdc

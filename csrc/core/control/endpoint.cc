@@ -28,7 +28,8 @@ bool take_name(const Fd& socket, const std::string& name) {
 
 }  // namespace
 
-Endpoint::Endpoint(const Job& job, Resolver& resolver) : job_(job), resolver_(resolver) {
+Endpoint::Endpoint(const Job& job, Resolver& resolver, bool is_elastic)
+    : job_(job), resolver_(resolver), listens_(is_elastic || job.rank > 0) {
   const std::string own = job_.address(job_.rank);
   for (int rank = 0; rank < job_.size() && other_hosts_.size() < kHostsToRouteTo; ++rank) {
     if (job_.address(rank) != own) other_hosts_.insert(job_.address(rank));
@@ -80,13 +81,12 @@ void Endpoint::hold_named(const std::vector<std::string>& addresses) {
 
 bool Endpoint::hold(const std::string& address) {
   if (held_.count(address) > 0) return true;
-  const bool listens = job_.rank > 0;
   const std::string port = job_.port(job_.rank);
-  const SocketAddress own(address, listens ? port : "0");
+  const SocketAddress own(address, listens_ ? port : "0");
   Fd fd = open_stream_socket(own.family());
   bool is_held = bind_to(fd, own);
   if (!is_held && (errno == EADDRNOTAVAIL || errno == EAFNOSUPPORT)) return false;
-  if (is_held && listens) {
+  if (is_held && listens_) {
     is_held = listen(fd.get(), SOMAXCONN) == 0;
   } else if (is_held) {
     fd = Fd([] { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); });
@@ -123,7 +123,7 @@ void Endpoint::refuse(const std::string& cause) const {
 
 std::vector<int> Endpoint::listeners() const {
   std::vector<int> fds;
-  if (job_.rank == 0) return fds;
+  if (!listens_) return fds;
   for (const auto& entry : held_) fds.push_back(entry.second.get());
   return fds;
 }

@@ -16,12 +16,12 @@ namespace pdc {
 // Those are all that its name has on this machine. A host may know its own name only as loopback,
 // as on Debian; then they include those of the interface that leads to the other hosts.
 //
-// Rank 0 does not listen, because launchers give its port to Paddle's own store as well. It holds
-// a lock in the port's place, so that no second process becomes the same rank.
+// Outside elastic jobs rank 0 does not listen, because launchers give its port to Paddle's own
+// store as well. It holds a lock in the port's place, so that no second process becomes that rank.
 class Endpoint {
  public:
   // Throws if the endpoint is not this machine's, or is taken. The arguments must outlive it.
-  Endpoint(const Job& job, Resolver& resolver);
+  Endpoint(const Job& job, Resolver& resolver, bool is_elastic = false);
 
   // Whether update() has no more names to wait for.
   bool is_settled() const { return is_resolved_ && other_hosts_.empty(); }
@@ -43,6 +43,7 @@ class Endpoint {
 
   const Job& job_;
   Resolver& resolver_;
+  const bool listens_;
   std::map<std::string, Fd> held_;  // by address
   bool is_resolved_ = false;
   bool is_named_as_loopback_ = false;

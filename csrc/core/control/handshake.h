@@ -36,6 +36,7 @@ class Handshake {
   // Whether it is a stranger's call, for all that is known so far.
   bool awaits_knock() const { return awaited_ == Step::kKnock; }
   Link& link() { return link_; }
+  const Link& link() const { return link_; }
 
  private:
   enum class Step : uint64_t { kKnock, kAnswer, kProof, kOtherKey, kRelayed };

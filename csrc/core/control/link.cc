@@ -40,7 +40,7 @@ std::optional<Message> Link::receive(size_t max_body_bytes) {
   Header header;
   if (!fill(sizeof header)) return std::nullopt;
   std::memcpy(&header, received_.data(), sizeof header);
-  broken_ = header.type < Message::Type::kHandshake || header.type > Message::Type::kDied ||
+  broken_ = header.type < Message::Type::kHandshake || header.type > Message::Type::kStatus ||
             header.body_bytes > max_body_bytes;
   if (!fill(sizeof header + header.body_bytes)) return std::nullopt;
   Message message{header.type, header.channel, header.number,

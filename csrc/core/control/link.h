@@ -22,6 +22,10 @@ struct Message {
     kFailed,    // `rank` gave up on the channel. body: why
     kGoodbye,   // `rank` is exiting of its own accord
     kDied,      // the connection to `rank` closed without a goodbye. number: whose connection
+    // In an elastic job.
+    kBeat,    // number: the sender's time; channel: the last such number that it has got
+    kStatus,  // body: the sender's Status
+    kAbsent,  // never sent: `rank` will do no more in this view. body: why
   };
 
   Type type;

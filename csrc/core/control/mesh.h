@@ -13,7 +13,7 @@
 #include "core/base/job.h"
 #include "core/control/endpoint.h"
 #include "core/control/handshake.h"
-#include "core/control/link.h"
+#include "core/control/peers.h"
 #include "core/control/resolver.h"
 
 namespace pdc {
@@ -22,41 +22,26 @@ namespace pdc {
 // until it answers, and is never dialled: see Endpoint. The others listen on their own endpoints,
 // and dial the remaining hubs. Any other two ranks connect only once one has a message for the
 // other, so that a job's connections grow no faster than its ranks. Each begins with a Handshake.
-class Mesh {
+class Mesh : public Peers {
  public:
   // The first ranks. With several, news still travels when one of them is the rank in trouble.
   static constexpr int kHubs = 4;
 
-  // Called on the mesh's thread, with each message and then, if the connection ends, with none.
-  using Handler = std::function<void(int peer, const std::optional<Message>&)>;
-
   // The job must outlive it.
   Mesh(const Job& job, Handler handler);
-  ~Mesh();
+  ~Mesh() override;
 
-  // A message for a peer that has not yet connected is kept until it has.
-  void send(int peer, const Message& message);
-  // Connects, with nothing to say yet.
-  void reach(int peer);
-  // Stops calling a peer that is known to have ended.
-  void give_up_on(int peer);
-  // To every peer that is connected, or ever will be.
-  void announce(const Message& message);
-  // The same for a handler. It goes out with whatever else has come at the same time, so that a
-  // hub needs far fewer than a write for every pair of ranks when all of them leave.
-  void relay(const Message& message);
-  bool has_connected(int peer) const;
-  // Why a handshake has failed that may have been with a rank that is still missing; or nothing.
-  // Any stranger can bring one about, so this is to be shown, and never to end a job.
-  std::string refusal() const;
-  // The peers that no hub is left to speak of, and that have turned our calls away for a while.
-  std::vector<int> vanished() const;
-  // When rank 0's mesh began, in microseconds since 1970. It tells apart the runs of one job.
-  uint64_t run() const;
-  // Where other hosts may reach this rank, the best first. None while that is not yet known.
-  std::vector<std::string> own_addresses() const;
-  // Returns when all messages have been handed to the kernel, or after a second.
-  void flush();
+  void send(int peer, const Message& message) override;
+  void announce(const Message& message) override;
+  std::vector<std::string> own_addresses() const override;
+  void flush() override;
+  void reach(int peer) override;
+  void give_up_on(int peer) override;
+  void relay(const Message& message) override;
+  bool has_connected(int peer) const override;
+  std::string refusal() const override;
+  std::vector<int> vanished() const override;
+  uint64_t run() const override;
 
  private:
   // Of the calls to one address.

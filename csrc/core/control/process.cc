@@ -17,6 +17,7 @@ std::atomic<Key (*)()> key_source{nullptr};
 struct Listeners {
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Control>> controls;  // by endpoint
+  std::map<std::string, std::weak_ptr<Control>> elastic;
 };
 
 Listeners& listeners() {
@@ -28,6 +29,13 @@ Listeners& listeners() {
     return new Listeners;
   }();
   return *all;
+}
+
+[[noreturn]] void refuse_beside_elastic_job() {
+  throw CommunicationError(
+      "a job with min_ranks cannot have a Communicator, paddle.distributed's collectives or a "
+      "second plan: a rank that comes late would wait in them alone. Leave those out, or "
+      "min_ranks.");
 }
 
 }  // namespace
@@ -47,10 +55,11 @@ std::shared_ptr<Control> control_for(const Job& job) {
   if (job.size() == 1) return std::make_shared<Control>(job);
   auto& controls = listeners().controls;
   const std::string& endpoint = job.endpoints.at(job.rank);
+  if (listeners().elastic.count(endpoint) > 0) refuse_beside_elastic_job();
   if (controls.count(endpoint) == 0) {
     Job keyed = job;
     lock.unlock();  // the source takes Python's lock, whose holder may be waiting for this one
-    if (const auto load = key_source.load()) keyed.key = load();
+    if (key_source.load()) keyed.key = load_job_key();
     lock.lock();
     if (controls.count(endpoint) == 0) controls.emplace(endpoint, std::make_shared<Control>(keyed));
   }
@@ -63,6 +72,14 @@ std::shared_ptr<Control> control_for(const Job& job) {
 
 void set_key_source(Key (*load)()) { key_source = load; }
 
+Key load_job_key() { return key_source.load()(); }
+
+void keep_for_elastic_job(const std::string& endpoint, const std::weak_ptr<Control>& of_view) {
+  std::lock_guard lock(listeners().mutex);
+  if (listeners().controls.count(endpoint) > 0) refuse_beside_elastic_job();
+  listeners().elastic[endpoint] = of_view;
+}
+
 void finish_before_leaving(void (*work)()) { last_work = work; }
 
 void leave_jobs() {
@@ -70,6 +87,9 @@ void leave_jobs() {
   if (const auto work = last_work.load()) work();
   std::lock_guard lock(listeners().mutex);
   for (const auto& entry : listeners().controls) entry.second->leave();
+  for (const auto& entry : listeners().elastic) {
+    if (const auto control = entry.second.lock()) control->leave();
+  }
 }
 
 }  // namespace pdc

@@ -10,6 +10,9 @@ namespace pdc {
 std::shared_ptr<Control> control_for(const Job& job);
 // How that gets the key for a new endpoint. It is in no program, so ops cannot bring it.
 void set_key_source(Key (*load)());
+Key load_job_key();
+// From now on control_for() refuses that endpoint. Throws if it already serves it.
+void keep_for_elastic_job(const std::string& endpoint, const std::weak_ptr<Control>& of_view);
 
 // Whether this is a forked child of a process that has joined a job. It has a copy of all that
 // process's objects, but none of their threads or sockets.

@@ -24,7 +24,8 @@ Algorithm::Algorithm(Replica& replica, const Spec& spec)
       group_(device_.group()),
       steps_(replica.steps()),
       drift_(replica.drift()),
-      join_(replica.join()) {
+      join_(replica.join()),
+      rounds_(replica.rounds()) {
   if (const Spec& packing = spec["packing"]; !packing.is_none()) {
     codecs_.buckets = CodecSetup::all_in(packing["setup"]);
     codecs_.warmup_steps = packing["setup"]["warmup_steps"].whole();
@@ -40,7 +41,11 @@ Algorithm::Algorithm(Replica& replica, const Spec& spec)
 void Algorithm::run(const std::string& op, Operands& operands, Numbers numbers) {
   const auto found = ops_.find(op);
   if (found == ops_.end()) throw std::invalid_argument(text("this plan has no op named ", op));
-  found->second(operands, numbers);
+  try {
+    if (!rounds_.is_void()) found->second(operands, numbers);
+  } catch (const CommunicationError&) {
+    if (!rounds_.absorbs_failure()) throw;
+  }
 }
 
 void Algorithm::broadcast(Operands& variables, int root_rank) {

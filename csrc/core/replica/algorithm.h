@@ -7,6 +7,7 @@
 #include "core/base/table.h"
 #include "core/replica/drift.h"
 #include "core/replica/operands.h"
+#include "core/replica/rounds.h"
 #include "core/replica/steps.h"
 
 namespace pdc {
@@ -64,6 +65,7 @@ class Algorithm {
   Steps& steps_;
   DriftCheck& drift_;
   Join& join_;
+  Rounds& rounds_;
   std::unique_ptr<Compressor> compressor_;  // if the plan has a codec
 
  private:

@@ -91,6 +91,7 @@ std::vector<FusedStep> fused_steps(const FusedRules& rules, const Tensors& opera
 }  // namespace
 
 void update_fused(const FusedRules& rules, const Tensors& operands, Replica* replica) {
+  if (replica && replica->rounds().is_void()) return;
   std::vector<FusedStep> steps;
   const auto read = [&] { steps = fused_steps(rules, operands); };
   replica ? replica->host().failing_all(read) : read();

@@ -22,6 +22,8 @@ struct RunningPlan {
 struct OpenReplica {
   std::shared_ptr<Replica> replica;
   std::string key;
+  TransportFactory connect;
+  ReplicaFactory make;
 };
 
 struct AllPlans {
@@ -40,6 +42,15 @@ std::shared_ptr<OpenReplica> open_under(int64_t handle) {
            "replicas.run(), or pass threads=1."));
 }
 
+Communicator::Options options_of(const Spec& spec, Seconds timeout, TransportFactory connect) {
+  Communicator::Options options;
+  for (const Spec& host : spec["backend"]["hosts"].items()) options.host_of.push_back(host.whole());
+  options.terms = {spec["fingerprint"].text(), spec["terms"].texts()};
+  options.patience.timeout = timeout;
+  options.connect = std::move(connect);
+  return options;
+}
+
 HostGroup join_team(const std::string& key, const Job& job, Seconds timeout,
                     TransportFactory connect) {
   const RunningPlan plan = Plans()->by_key[key];
@@ -53,12 +64,8 @@ HostGroup join_team(const std::string& key, const Job& job, Seconds timeout,
   for (const int64_t handle : plan.handles) {
     if (const auto open = open_under(handle)) open->replica->steps().report_abandoned();
   }
-  Communicator::Options options;
-  for (const Spec& host : spec["backend"]["hosts"].items()) options.host_of.push_back(host.whole());
-  options.terms = {spec["fingerprint"].text(), spec["terms"].texts()};
-  options.patience.timeout = timeout;
-  options.connect = std::move(connect);
-  const auto team = std::make_shared<Team>(control_for(job), options, threads);
+  const auto team = std::make_shared<Team>(control_for(job),
+                                           options_of(spec, timeout, std::move(connect)), threads);
   Plans()->by_key[key].team = team;
   return {team, thread};
 }
@@ -88,15 +95,26 @@ std::shared_ptr<const Spec> spec_of(const std::string& key, const std::string& f
 bool has_started(const std::string& key) { return !Plans()->by_key[key].handles.empty(); }
 
 int64_t open_replica(const std::string& key, const Job& job, Seconds timeout,
-                     TransportFactory connect, const ReplicaFactory& make) {
-  const HostGroup host = join_team(key, job, timeout, std::move(connect));
+                     TransportFactory connect, ReplicaFactory make) {
+  const auto spec = Plans()->by_key[key].spec;
+  const HostGroup host = join_team(key, job, timeout, connect);
   const auto before_step = [key, threads = host.threads()] {
     if (threads > 1 && !Plans()->by_key[key].threads_run) refuse_one_executor(threads);
   };
-  const int64_t handle =
-      open_handle(std::make_shared<OpenReplica>(OpenReplica{make(host, before_step), key}));
+  const int64_t handle = open_handle(std::make_shared<OpenReplica>(
+      OpenReplica{make(host, *spec, before_step), key, connect, make}));
   Plans()->by_key[key].handles.push_back(handle);
   return handle;
+}
+
+void reopen_replica(int64_t handle, std::shared_ptr<Control> control, Seconds timeout) {
+  find_replica(handle);
+  const auto open = open_under(handle);
+  const auto spec = Plans()->by_key[open->key].spec;
+  Communicator::Options options = options_of(*spec, timeout, open->connect);
+  options.opening = Call::Kind::kElastic;
+  const auto team = std::make_shared<Team>(std::move(control), options, 1);
+  open->replica = open->make({team, 0}, *spec, [] {});
 }
 
 std::shared_ptr<Replica> find_replica(int64_t handle) {

@@ -12,11 +12,14 @@ void close_plan(const std::string& key);
 std::shared_ptr<const Spec> spec_of(const std::string& key, const std::string& fingerprint);
 bool has_started(const std::string& key);
 
-// Takes what a Replica does, but for the spec and the device.
-using ReplicaFactory = std::function<std::shared_ptr<Replica>(HostGroup, std::function<void()>)>;
+// Takes what a Replica does, but for the device.
+using ReplicaFactory =
+    std::function<std::shared_ptr<Replica>(HostGroup, const Spec&, std::function<void()>)>;
 // Joins the job. Returns a handle.
 int64_t open_replica(const std::string& key, const Job& job, Seconds timeout,
-                     TransportFactory connect, const ReplicaFactory& make);
+                     TransportFactory connect, ReplicaFactory make);
+// For a new view of an elastic job, and the plan's spec as it is now. If it throws, the old stays.
+void reopen_replica(int64_t handle, std::shared_ptr<Control> control, Seconds timeout);
 // Throws an error that says what to do, unless the handle is an open one.
 std::shared_ptr<Replica> find_replica(int64_t handle);
 // As the drift check's, and false if the handle is not open. It does not count as an op.

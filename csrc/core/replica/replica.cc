@@ -7,6 +7,7 @@ Replica::Replica(HostGroup host, const Spec& spec, const DeviceFactory& make_dev
     : host_(std::move(host)),
       device_(make_device(host_)),
       join_(host_),
+      rounds_(host_, !spec["min_ranks"].is_none()),
       steps_(host_, device_->group(), join_, std::move(before_step)),
       drift_(host_, *device_, spec["watched"].texts(), spec["trained"].whole()),
       algorithm_(algorithms().at(spec["algorithm"].text())(*this, spec)) {}

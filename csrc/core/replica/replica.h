@@ -16,6 +16,7 @@ class Replica {
   HostGroup& host() { return host_; }
   Device& device() { return *device_; }
   Join& join() { return join_; }
+  Rounds& rounds() { return rounds_; }
   Steps& steps() { return steps_; }
   DriftCheck& drift() { return drift_; }
   Algorithm& algorithm() { return *algorithm_; }
@@ -29,6 +30,7 @@ class Replica {
   HostGroup host_;
   const std::unique_ptr<Device> device_;
   Join join_;
+  Rounds rounds_;
   Steps steps_;
   DriftCheck drift_;
   const std::unique_ptr<Algorithm> algorithm_;

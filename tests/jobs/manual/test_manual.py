@@ -29,6 +29,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     [script] = (code for code in manual.snippets().values() if "enable_static" in code)
     (folder / "train.py").write_text(script)
+    [script] = (code for at, code in manual.blocks("python").items() if "elastic.md" in at)
+    (folder / "elastic_train.py").write_text(script)
     return folder
 
 

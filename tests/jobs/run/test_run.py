@@ -189,3 +189,48 @@ def test_the_number_of_ranks_follows_cores_quota_and_memory(tmp_path, monkeypatc
         (tmp_path / name).write_text(str(content))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     assert ranks_for_host(tmp_path)[0] == expected
+
+
+def test_the_ranks_of_an_elastic_job_restart_one_by_one(tmp_path):
+    code = """
+        import paddle
+        from paddle_collective.transpiler import GradAllReduce, elastic
+
+        model = paddle.nn.Linear(2, 1)
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+        x = paddle.ones([2, 2])
+        rewriter = GradAllReduce(min_ranks=2)
+        step = rewriter.compile(lambda x: model(x).mean(), optimizer, input_spec=x)
+        begun = []
+        for number in elastic(step.plan, 9):
+            if number == 5 and rank == 1 and not os.path.exists("has failed"):
+                open("has failed", "w").close()
+                raise KeyError("only once")
+            begun.append(number)
+            step(x)
+        print(begun, round(model.bias.item(), 4))
+    """
+    output, errors, status = finish(tmp_path, code, "--restarts", "1")
+    assert (status, output) == (0, "[0, 1, 2, 3, 4, 5, 5, 6, 7, 8] -0.9\n"), errors
+    assert "rank 1 has failed" in errors and "only once" in errors and "has joined" in errors
+
+
+def test_an_elastic_job_ends_with_its_last_step_and_fails_after_it(tmp_path):
+    code = """
+        import paddle
+        from paddle_collective.transpiler import GradAllReduce, elastic
+
+        model = paddle.nn.Linear(2, 1)
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+        rewriter, x = GradAllReduce(min_ranks=1), paddle.ones([2, 2])
+        step = rewriter.compile(lambda x: model(x).mean(), optimizer, input_spec=x)
+        for number in elastic(step.plan, 3):
+            if number == 2 and rank == 1:
+                os._exit(1)
+            step(x)
+        print("exported")
+        sys.exit(int(sys.argv[1]))
+    """
+    for status in (0, 7):
+        found = finish(tmp_path, code, "--restarts", "9", arguments=[str(status)])
+        assert found[::2] == ("exported\n", status), found

@@ -22,7 +22,7 @@ from ...rewrite.emitter import Emitter
 from ...rewrite.paddle_emitter import PaddleEmitter
 from ...runtime.hooks import Hooks
 from ...runtime.plan import Plan
-from ..collective import MAX_COUNT, Collective
+from ..collective import MAX_COUNT, Collective, choose_min_ranks
 from .momentum_first import (
     Rule,
     has_momentum,
@@ -33,6 +33,7 @@ from .momentum_first import (
 from .paddle_weights import require_valid_weight
 from .step import SharingSpec, all_reduce, share_rows, step
 from .table_rows import find_tables
+from .void_runs import skip_update_if_void
 from .with_paddle_ops import average_gradients
 
 FINISH_JOIN = OwnOp("finish_join", writes=True)
@@ -54,6 +55,11 @@ class AllReduceSpec(SharingSpec):
     @property
     def residuals_are_scaled(self) -> bool:
         return not self.updated_by and super().residuals_are_scaled
+
+    @property
+    def obstacle_to_elastic(self) -> str | None:
+        codec = self.codec if self.updated_by else None
+        return f"Momentum with compression={codec.name!r}" if codec else None
 
     def shape_in_codec(self, name: str) -> Shape:
         shape, rule = super().shape_in_codec(name), self.updated_by.get(name)
@@ -94,12 +100,13 @@ class GradAllReduce(Collective):
             PADDLE_COLLECTIVE_PROFILE, or without one to suit the backend.
         accumulate_steps: Sum gradients locally, and average and update on every so-many-th run.
         sync_batch_norm: Let BatchNorm take its statistics over all replicas.
+        min_ranks: Go on through failures, inside `elastic()`, while there are so many ranks.
         backend: "auto" (or PADDLE_COLLECTIVE_BACKEND), "shm", "gloo", "nccl" or "paddle".
         timeout: Seconds to wait for a silent rank. Defaults to PADDLE_COLLECTIVE_TIMEOUT, then 600.
     """
 
     mode = "grad_allreduce"
-    _serves = Capability.JOIN | Capability.GPU | Capability.PADDLE_OPS
+    _serves = Capability.JOIN | Capability.ELASTIC | Capability.GPU | Capability.PADDLE_OPS
     _hooks = _Hooks()
 
     def __init__(
@@ -110,6 +117,7 @@ class GradAllReduce(Collective):
         bucket_bytes: int | None = None,
         accumulate_steps: int = 1,
         sync_batch_norm: bool = False,
+        min_ranks: int | None = None,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -117,6 +125,7 @@ class GradAllReduce(Collective):
         self.compression = choose_compression(compression)
         with checking_arguments():
             self.accumulate_steps = whole_number("accumulate_steps", accumulate_steps, 1, MAX_COUNT)
+            self.min_ranks = choose_min_ranks(min_ranks)
             self.sync_batch_norm = switch("sync_batch_norm", sync_batch_norm)
             if bucket_bytes is not None:
                 bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 1, 2**63 - 1)
@@ -136,6 +145,8 @@ class GradAllReduce(Collective):
             share_rows(editor)
             if spec.accumulate_steps > 1:
                 editor.only_if_due(update_ops(editor.training))
+            elif spec.min_ranks:
+                skip_update_if_void(editor)
 
     def _rewrite_with_paddle_ops(self, editor: Editor[PaddleEmitter], spec: Any) -> None:
         average_gradients(editor, spec)

@@ -102,7 +102,7 @@ def followed_scale(editor: Editor[Any], spec: SharingSpec) -> Var | None:
 
 def roll_back_early_state(editor: Editor[Any], spec: Spec) -> None:
     """That which changes before the last gradient is ready, and so in every run."""
-    if spec.accumulate_steps == 1:
+    if not spec.skips_updates:
         return
     training, emit = editor.training, editor.at_end()
     early = [

@@ -13,7 +13,7 @@ from ...plan.state import Placement, Resize
 from ...rewrite.editor import Editor
 from ...rewrite.emitter import Emitter
 from ...rewrite.paddle_emitter import PaddleEmitter
-from ..collective import MAX_COUNT, Collective
+from ..collective import MAX_COUNT, Collective, choose_min_ranks
 from .hooks import LocalSgdHooks
 from .spec import SNAPSHOT, VELOCITY, LocalSgdSpec
 from .with_paddle_ops import average_when_due
@@ -32,13 +32,13 @@ class LocalSGD(Collective):
         outer_lr: The part of the replicas' mean change that is applied.
         outer_momentum: Nesterov momentum on those changes. 0.9 with outer_lr=0.7 is DiLoCo.
         compression: A codec, for the change since the last average.
-        backend, timeout: As for the other rewriters.
+        min_ranks, backend, timeout: As for the other rewriters.
     """
 
     mode = "local_sgd"
     snapshot_key = "@SNAPSHOT"
     averages_statistics = False  # running statistics too, as fleet's localsgd does
-    _serves = Capability.JOIN | Capability.GPU | Capability.PADDLE_OPS
+    _serves = Capability.JOIN | Capability.ELASTIC | Capability.GPU | Capability.PADDLE_OPS
     _hooks = LocalSgdHooks()
 
     def __init__(
@@ -50,12 +50,14 @@ class LocalSGD(Collective):
         outer_lr: float = 1.0,
         outer_momentum: float = 0.0,
         compression: Compression = None,
+        min_ranks: int | None = None,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
         super().__init__(nrings, backend=backend, timeout=timeout)
         self.compression = choose_compression(compression)
         with checking_arguments():
+            self.min_ranks = choose_min_ranks(min_ranks)
             self.k_steps = whole_number("k_steps", k_steps, 1, MAX_COUNT)
             self.begin_step = whole_number("begin_step", begin_step, 0, MAX_COUNT)
             self.outer_lr = real_number(

@@ -41,6 +41,8 @@ def load_checkpoint(
     `scope` is as for `broadcast_parameters`.
     """
     with opened(plan, scope) as where:
+        if places := where[0].places:
+            places.require_no_loop("load_checkpoint()")
         return _load(Job(*where), directory, missing_ok)
 
 

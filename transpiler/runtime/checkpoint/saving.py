@@ -45,16 +45,24 @@ def save_checkpoint(
             newest whose values are all finite stays besides, and so does all else in the directory.
         scope: As for `broadcast_parameters`.
     """
+    keep = whole_number("keep", keep, 1, 2**31 - 1)
     with opened(plan, scope) as where:
-        _save(Job(*where), directory, extra, whole_number("keep", keep, 1, 2**31 - 1))
+        job = Job(*where)
+        if places := job.plan.places:
+            given = str(folders.as_directory(directory)), _as_json(extra), keep
+            places.call_together("save_checkpoint()", lambda: save(job, *given), given)
+        else:
+            save(job, directory, extra, keep)
 
 
-def _save(job: Job, directory: str | os.PathLike[str], extra: object, keep: int) -> None:
+def save(job: Job, directory: str | os.PathLike[str], extra: object, keep: int) -> None:
     content: dict[str, Any] = {}
 
     def describe() -> tuple[int, str]:
         folders.as_directory(directory)
         content.update(_describe(job))
+        if job.plan.places and content["steps"] % job.spec.accumulate_steps:
+            raise CheckpointError("a job with min_ranks saves only after a run that updates.")
         # As text, because a NaN equals nothing.
         return content["steps"], json.dumps(
             (content["scheduler"] or {}).get("state"), sort_keys=True
@@ -65,10 +73,11 @@ def _save(job: Job, directory: str | os.PathLike[str], extra: object, keep: int)
         _require_same_model(job, Path(directory))
         return folders.begin(Path(directory)).name
 
-    def finish() -> None:
+    def finish() -> list[str]:
         job.checkpoints.append(folders.finish(folder, content))
         for label in folders.remove_older(folder.parent, job.checkpoints, keep):
             job.checkpoints.remove(label)
+        return job.checkpoints
 
     with together(job, Occasion.SAVE) as ranks:
         _require_same_run(ranks.each(describe))
@@ -83,7 +92,7 @@ def _save(job: Job, directory: str | os.PathLike[str], extra: object, keep: int)
             }
             content["finite"] = all(is_finite for _, is_finite, _ in written)
             content["unset"] = sorted({name for *_, unset in written for name in unset})
-            ranks.first(finish)
+            job.checkpoints[:] = ranks.first(finish)  # another rank may become the first
         finally:
             if job.plan.rank == 0:
                 with suppress(OSError):

@@ -22,7 +22,7 @@ from ..scopes import has_value, read
 from .store import SHARED, Array, Stored, owner_name
 
 # Of the other kinds of piece, a member's first worker has the only one that counts.
-_OF_EACH_WORKER = ("residual", "velocity")
+OF_EACH_WORKER = ("residual", "velocity")
 # The kind, the parameter, the first value and the place of a part of a replica's state.
 _Piece = tuple[str, str, int, slice]
 
@@ -39,7 +39,7 @@ def describe_codec(job: Job) -> dict[str, Any] | None:
     }
 
 
-def _pieces(job: Job, replica: int) -> Iterator[_Piece]:
+def pieces_of(job: Job, replica: int) -> Iterator[_Piece]:
     spec, packing = job.spec, job.spec.packing
     firsts = [worker[0] for worker in workers_of(spec.backend.hosts, spec.threads)]
     if packing is None or replica not in firsts:
@@ -47,7 +47,7 @@ def _pieces(job: Job, replica: int) -> Iterator[_Piece]:
     member = firsts.index(replica) if any(spec.backend.hosts) else job.plan.rank
     names = packing.names
     for kind, tensor, first, count, place in codec_pieces(packing.setup, member):
-        if kind in _OF_EACH_WORKER or replica == job.replicas[0]:
+        if kind in OF_EACH_WORKER or replica == job.replicas[0]:
             yield kind, names[tensor], first, slice(place, place + count)
 
 
@@ -66,7 +66,7 @@ def _unit_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
 
 def unsent_tensors(job: Job, thread: int) -> Iterator[tuple[str, Array]]:
     yield from _unit_tensors(job, thread)
-    if pieces := list(_pieces(job, job.replicas[thread])):
+    if pieces := list(pieces_of(job, job.replicas[thread])):
         scope, key = job.scopes[thread], job.plan.key
         steps = read(scope, f"{key}{CODEC_STEPS_KEY}").item()
         state = read(scope, f"{key}{CODEC_STATE_KEY}")[steps % 2]
@@ -193,7 +193,7 @@ class UnsentLoader:
             return {}
         steps = saved["steps"] if saved else self.steps // job.spec.accumulate_steps
         variables = {f"{job.plan.key}{CODEC_STEPS_KEY}": np.array([steps], "int64")}
-        if pieces := list(_pieces(job, self._replica)):
+        if pieces := list(pieces_of(job, self._replica)):
             state = np.zeros((2, job.spec.packing.state_size), "float32")
             if saved:
                 self._fill(state[steps % 2], pieces, saved, now)
@@ -223,7 +223,7 @@ class UnsentLoader:
                 for key, count in self._stored.sizes(part).items():
                     counts[key.partition("/")[0], key.split("/", 2)[-1]] += count
         for kind, name in sorted(needed):
-            copies = len(saved["workers"]) if kind in _OF_EACH_WORKER else 1
+            copies = len(saved["workers"]) if kind in OF_EACH_WORKER else 1
             whole = copies * self._job.state.types[name].elements
             if kind != "factor" and counts[kind, name] != whole:
                 raise self._stored.misfit(f"{kind}/0/{name}")
@@ -232,7 +232,7 @@ class UnsentLoader:
         """Other workers each get the mean of the old ones', which keeps the mean that is owed."""
         shares = {each[0]: len(each) / self._saved["replicas"] for each in saved["workers"]}
         are_same = saved["workers"] == now["workers"]
-        found = self._collect(_OF_EACH_WORKER.__contains__, None if are_same else shares)
+        found = self._collect(OF_EACH_WORKER.__contains__, None if are_same else shares)
         is_cut_alike = are_same and saved["buckets"] == now["buckets"]
         is_cut_alike &= self._saved["threads"] == self._job.spec.threads
         servers = None if is_cut_alike else dict.fromkeys(shares, 1.0)

@@ -63,6 +63,7 @@ void GradAllReduce::begin_step(Operands& watched) {
   if (step % accumulate_steps_ == 0) {
     drift_.count_step();
     join_.begin_round(accumulate_steps_);
+    rounds_.begin(step);
     try {
       check_drift(step, watched);
     } catch (const CommunicationError& error) {
@@ -188,6 +189,10 @@ void GradAllReduce::finish_transfer(int bucket) {
 void GradAllReduce::wait(Operands& gradients, int bucket) {
   if (under_way_.erase(bucket)) {
     finish_transfer(bucket);
+    // Any of them might make the run void, so no update may come before the last.
+    while (rounds_.is_elastic() && !under_way_.empty()) {
+      finish_transfer(under_way_.extract(under_way_.begin()).value());
+    }
     heed_samples();
   }
   gradients.take_back(bucket);
@@ -196,7 +201,7 @@ void GradAllReduce::wait(Operands& gradients, int bucket) {
 void GradAllReduce::wait_lazily(Operands& gradients, int bucket) {
   finish_arriving();
   const auto rows = buckets_.at(bucket).rows.lock();
-  if (!rows || !under_way_.erase(bucket)) return wait(gradients, bucket);
+  if (!rows || rounds_.is_elastic() || !under_way_.erase(bucket)) return wait(gradients, bucket);
   host_.wait(rows->first());
   heed_samples();
   arriving_ = bucket;

@@ -1,0 +1,201 @@
+"""An elastic job ends where one process does, whatever becomes of its ranks."""
+
+import os
+import pickle
+import random
+import re
+import time
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
+
+import numpy as np
+import pytest
+from harness import assert_is_gone, run, shared_memory
+from supervision import SILENCE, ElasticJob
+from training import ON_PAPER, Training, bits
+
+from paddle_collective.transpiler import GradAllReduce, TranspileError
+
+ONE_HOST, APART, MIXED = (1, 1, 1), (1, 2, 3), (1, 2, 1, 2)
+slow = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("kind", "hosts", "paddle"),
+    [
+        ("plain", MIXED, "pir"),
+        ("plain", ONE_HOST, "2.6"),
+        ("unfused", APART, "legacy"),
+        ("accumulating", ONE_HOST, "pir"),
+        ("statistics", ONE_HOST, "pir"),
+        ("compiled", ONE_HOST, "pir"),
+        pytest.param("unfused", ONE_HOST, "pir", marks=slow),
+        pytest.param("accumulating", APART, "2.6", marks=slow),
+    ],
+)
+def test_survivors_go_on_down_to_one(tmp_path, kind, hosts, paddle):
+    last = len(hosts) - 1
+    deaths = [(place, 7 + 4 * place, int(SIGKILL)) for place in range(last)]
+    options = {"kind": kind, "paddle": paddle, "min_ranks": 1, "steps": 24, "signals": deaths}
+    with ElasticJob(tmp_path, hosts, **options) as job:
+        job.check_end([last], 24)
+        line = f"{job.name(0)} has died. {last} of {last + 1} ranks go on from step"
+        assert re.search(re.escape(line) + r" [67], after 0\.\d\d s", job.log(last)), job.logs()
+
+
+@pytest.mark.parametrize(
+    ("kind", "hosts"),
+    [
+        ("topk", MIXED),
+        ("local", ONE_HOST),
+        *(pytest.param(kind, APART, marks=slow) for kind in ("int8", "powersgd", "local int8")),
+    ],
+)
+def test_inexact_ones_learn_on_and_stay_identical(tmp_path, kind, hosts):
+    options = {"kind": kind, "steps": 24, "signals": [(0, 10, int(SIGKILL))]}
+    with ElasticJob(tmp_path, hosts, **options) as job:
+        first, *others = job.check_end(range(1, len(hosts)), 24)
+    assert all(bits(each["weights"]) == bits(first["weights"]) for each in others)
+    assert np.isfinite(first["losses"]).all()
+
+
+@pytest.mark.parametrize("kind", ["plain", "local", pytest.param("accumulating", marks=slow)])
+def test_a_member_that_lacks_the_last_round_copies_it(tmp_path, kind):
+    with ElasticJob(tmp_path, ONE_HOST, "elastic.missing_a_round", kind=kind, steps=24) as job:
+        found = job.check_end(range(3), 24)
+        assert "a connection was lost. 3 of 3 ranks go on" in job.log(1)
+    assert found[1]["voids"] == 0 and bits(found[1]["weights"]) == bits(found[0]["weights"])
+
+
+def test_a_rate_and_a_held_list_go_back_and_the_last_save_is_made_up_for(tmp_path):
+    with ElasticJob(tmp_path, ONE_HOST, "elastic.failing_before_the_last_save") as job:
+        assert job.exit_code(1) == 0, job.logs()
+    found = pickle.loads((tmp_path / "result.1").read_bytes())
+    assert found == (1 / 3 / 64, {"seen": [*range(6)]})
+
+
+def test_sigterm_makes_no_step_void(tmp_path):
+    with ElasticJob(tmp_path, ONE_HOST, steps=12, signals=[(0, 5, int(SIGTERM))]) as job:
+        assert [each["voids"] for each in job.check_end([1, 2], 12)] == [0, 0]
+        assert job.exit_code(0) == 143 and not (tmp_path / "result.0").exists()
+        assert f"{job.name(0)} has left. 2 of 3 ranks go on from step 7" in job.log(1)
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", *(pytest.param(k, marks=slow) for k in ("compiled", "local"))]
+)
+def test_every_first_member_is_replaced(tmp_path, kind):
+    """With min_ranks=3 the others wait each time, and at last all resume from a checkpoint."""
+    with ElasticJob(tmp_path, ONE_HOST, kind=kind, min_ranks=3, save_every=48) as job:
+        for place in range(3):
+            job.await_training(range(3))
+            job.kill(place)
+            job.start(place)
+        job.await_training(range(3), steps=100)
+        assert f"{job.name(2)} has died, {job.name(2)} has joined" in job.log(0)
+        for act in (job.kill, job.start):
+            list(map(act, range(3)))
+        job.await_training(range(3))
+        job.check_end(range(3), job.end_soon())
+    assert len(os.listdir(tmp_path / "saved")) == 2
+
+
+def test_a_silent_rank_is_dropped_and_comes_back_as_a_newcomer(tmp_path):
+    with ElasticJob(tmp_path, APART, pause=0.002) as job:
+        job.await_training(range(3))
+        job.processes[0].send_signal(SIGSTOP)
+        job.await_training([1, 2])
+        job.processes[0].send_signal(SIGCONT)
+        job.await_training(range(3))
+        job.check_end(range(3), job.end_soon())
+        assert f"{job.name(0)} was cut off. 2 of 3" in job.log(1)
+
+
+def test_one_of_two_does_not_outlast_the_others_silence(tmp_path):
+    env = {"PADDLE_COLLECTIVE_TIMEOUT": str(2 * SILENCE + 5)}
+    with ElasticJob(tmp_path, (1, 2), env=env, min_ranks=1, signals=[(1, 3, int(SIGSTOP))]) as job:
+        assert job.exit_code(0) == 1 and job.position(0)[0] == 3
+        assert "for a group: 1 of 2 ranks is present, but no majority" in job.log(0)
+
+
+def test_a_job_starts_with_most_ranks_and_turns_away_another_model(tmp_path):
+    with ElasticJob(tmp_path, ONE_HOST, "elastic.with_another_model", absent=[2]) as job:
+        job.await_training([0, 1])
+        (tmp_path / "odd").touch()
+        job.start(2)
+        assert job.exit_code(2) == 1 and "the ranks' plans differ: where rank 2" in job.log(2)
+        job.await_training([0, 1])
+
+
+def test_weights_that_one_rank_has_set_are_taken_or_raise(tmp_path):
+    for values in run(tmp_path, "elastic.set_on_one_rank", broadcasts=True):
+        assert (values == 7).all()
+    for message in run(tmp_path, "elastic.set_on_one_rank", broadcasts=False):
+        assert "before elastic(), `linear_" in message and "broadcast_parameters" in message
+
+
+def test_what_a_newcomer_could_not_repeat_is_refused(tmp_path):
+    expected = {
+        "run before": "trains only inside",
+        "run after": "trains only inside",
+        "save before": "save_checkpoint() cannot come before elastic()",
+        "communicator": "cannot have a Communicator",
+        "state": "dict of JSON values",
+        "twice": "at most once in each step",
+        "load inside": "load_checkpoint() cannot be called inside",
+        "second loop": "one elastic() loop",
+    }
+    for found in run(tmp_path, "elastic.misuse"):
+        assert [case for case, words in expected.items() if words not in found[case]] == []
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"min_ranks": 3}, "needs from 3 to 256 ranks, and this one has 2"),
+        ({"min_ranks": 0}, "min_ranks must be a whole number from 1 to 256"),
+        ({"min_ranks": 1, "backend": "paddle"}, "min_ranks cannot serve the backend paddle"),
+        ({"min_ranks": 1, "compression": "topk"}, "cannot serve Momentum with compression='topk'"),
+    ],
+)
+def test_what_is_not_served_is_refused_by_name(options, words):
+    with pytest.raises(TranspileError, match=words):
+        Training().transpile(ON_PAPER, rewriter=GradAllReduce, **options)
+
+
+SEEDS = [pytest.param(seed, marks=[slow] * (seed > 1)) for seed in range(40)]
+KINDS = ["plain", "accumulating", "unfused", "plain", "local", "compiled", "int8", "plain"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_seeded_faults(tmp_path, seed):
+    """They come at any time: in a step, a save, a regroup or a hand-over."""
+    draw = random.Random(seed)
+    size, spread, memory = draw.randint(3, 6), draw.choice([1, 2, 6]), set()
+    hosts, places = [1 + place % spread for place in range(size)], range(size)
+    options = {"kind": KINDS[seed % len(KINDS)], "min_ranks": 1, "save_every": draw.choice([0, 12])}
+    with ElasticJob(tmp_path, hosts, **options) as job:
+        for _ in range(3):
+            job.await_training(places)
+            memory |= shared_memory(job.processes[0].pid)
+            hit = {
+                place: draw.choice([SIGKILL, SIGKILL, SIGKILL, SIGTERM, SIGSTOP])
+                for place in draw.sample(places, draw.choice([1, 2]) if size > 4 else 1)
+            }
+            for place, number in hit.items():
+                time.sleep(draw.choice([0, draw.random() / 50]))
+                job.processes[place].send_signal(number)
+            if draw.random() < 0.7:
+                job.await_training([each for each in places if each not in hit])
+            for place, number in hit.items():
+                if number == SIGSTOP and draw.random() < 0.6:
+                    job.processes[place].send_signal(SIGCONT)
+                    continue
+                job.kill(place)
+                job.start(place)
+                if draw.random() < 0.3:  # as it is being taken in
+                    time.sleep(draw.random())
+                    job.kill(place)
+                    job.start(place)
+        job.await_training(places)
+        job.check_end(places, job.end_soon())
+    assert_is_gone(memory)

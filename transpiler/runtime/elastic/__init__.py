@@ -1,0 +1,1 @@
+"""Jobs that go on when ranks die, leave and come."""

@@ -1,0 +1,110 @@
+"""The present members of an elastic job, and the way to the next ones."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....ops import CommunicationError, _core, settings
+from ....ops._core import Occasion, Regrouping
+from ..checkpoint.together import Together
+from ..plan import Plan
+from .places import Places
+
+_SECONDS_BETWEEN_WARNINGS = 30
+_SECONDS_TO_HEAR_OF_A_DEATH = 2
+
+
+class Member(NamedTuple):
+    id: int
+    place: int
+    has_state: bool
+
+
+def say(text: str) -> None:
+    logging.getLogger("paddle_collective").warning("paddle-collective: %s", text)
+
+
+class Group:
+    def __init__(self, plan: Plan, places: Places, handle: int) -> None:
+        self._plan, self._places, self.handle = plan, places, handle
+        self.members: list[Member] = []
+        self._reported: list[Member] = []
+        self._died: set[int] = set()  # of those
+        self._since: float | None = None  # when the change began that is not yet reported
+        cluster, spec, silence = places.cluster, places.spec, settings.choose_silence()
+        terms = [*spec.terms, f"hosts {spec.backend.hosts}", f"{settings.SILENCE}={silence}"]
+        where = cluster.rank, list(cluster.endpoints), cluster.job_id
+        self.own = _core.Member(*where, spec.min_ranks or 1, places.root, terms, silence)
+
+    @property
+    def ranks(self) -> Together:
+        return Together.through(self._plan.rank, self.handle, Occasion.ELASTIC)
+
+    def regroup(self, while_waiting: Callable[[], None]) -> bool:
+        """Gives the plan the next members. Returns False if these have finished instead."""
+        self._since = self._since or time.monotonic()
+        while self._await_view(while_waiting):
+            plan = self._plan
+            self.members = [Member(*each) for each in self.own.members()]
+            self._died |= {each.id for each in self._reported if self.own.has_died(each.id)}
+            places = [each.place for each in self.members]
+            plan.cluster, plan.spec = self._places.of_members(plan.spec, places)
+            plan.rank = plan.cluster.rank
+            _core.add_plan(str(plan.key), plan.spec.document())
+            try:
+                self.own.connect(self.handle, plan.timeout)
+                return True
+            except RuntimeError:
+                if not self._is_about_a_member():
+                    raise
+        return False
+
+    def _await_view(self, while_waiting: Callable[[], None]) -> bool:
+        self.own.get_ready()
+        began, warnings, place = time.monotonic(), 0, self._places.cluster.rank
+        while (outcome := self.own.await_view()) is Regrouping.WAITING:
+            while_waiting()
+            if (waited := time.monotonic() - began) >= self._plan.timeout:
+                why = self.own.explain_wait()
+                self.own.leave()
+                raise CommunicationError(
+                    f"timeout: rank {place} has waited {self._plan.timeout:g} s for a group: {why} "
+                    "Start the missing ranks sooner, or raise timeout= or "
+                    "PADDLE_COLLECTIVE_TIMEOUT."
+                )
+            if waited >= 1 + warnings * _SECONDS_BETWEEN_WARNINGS:
+                warnings += 1
+                say(f"rank {place} waits for a group: {self.own.explain_wait()}")
+        if outcome is Regrouping.TOO_LATE:
+            say(f"the job has made its last step without rank {place}, which now exits.")
+            raise SystemExit(0)
+        return outcome is Regrouping.INSTALLED
+
+    def _is_about_a_member(self) -> bool:
+        """A dead rank's socket may refuse a call before its death is known."""
+        deadline = time.monotonic() + _SECONDS_TO_HEAR_OF_A_DEATH
+        while not self.own.is_broken() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.own.is_broken() or self.own.is_cut_short()
+
+    def report(self, step: int, was_planned: bool) -> None:
+        """One line for all that has changed since the last."""
+        before, now = {each.id for each in self._reported}, {each.id for each in self.members}
+        endpoints, death = self._places.cluster.endpoints, "has left" if was_planned else "has died"
+        gone = (each for each in self._reported if each.id not in now)
+        events = [(each, death if each.id in self._died else "was cut off") for each in gone]
+        events += (
+            (each, "has joined")
+            for each in self.members
+            if before and not (each.id in before and each.has_state)
+        )
+        what = ", ".join(f"rank {e.place} ({endpoints[e.place]}) {verb}" for e, verb in events)
+        if before or step or len(now) < len(endpoints):
+            what = what or ("a connection was lost" if before else "this rank begins")
+            seconds = time.monotonic() - (self._since or 0)
+            say(
+                f"{what}. {len(now)} of {len(endpoints)} ranks go on from step {step}, after "
+                f"{seconds:.2f} s."
+            )
+        self._reported, self._died, self._since = self.members, set(), None
