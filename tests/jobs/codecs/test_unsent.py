@@ -28,13 +28,13 @@ def started(optimizer, **options):
     ids=str,
 )
 def test_a_checkpoint_that_lacks_a_piece_is_refused(tmp_path, codec, kind):
-    def all_but_one(job, replica, whole=unsent._pieces):
+    def all_but_one(job, replica, whole=unsent.pieces_of):
         pieces = list(whole(job, replica))
         pieces.remove(next(each for each in pieces if each[0] == kind))
         return pieces
 
     training = started("momentum", compression=codec).train(range(2))
-    with mock.patch.object(unsent, "_pieces", all_but_one):
+    with mock.patch.object(unsent, "pieces_of", all_but_one):
         save(training, tmp_path)
     with pytest.raises(CheckpointError, match=f"`{kind}/0/.*` is missing"):
         load(training, tmp_path)

@@ -11,7 +11,7 @@ from jobs.fleet.fleet_ranks import MERGE, STRATEGIES, adam, momentum, strategy_w
 from training import Training, assert_identical, error
 
 from paddle_collective.transpiler import TranspileError, distributed_optimizer
-from paddle_collective.transpiler.frontends.fleet import job as fleet_job
+from paddle_collective.transpiler.runtime.launch import say_once
 
 
 @pytest.fixture(
@@ -24,7 +24,7 @@ def job(request, tmp_path_factory):
 
 @pytest.fixture
 def log(caplog):
-    fleet_job.say_once.cache_clear()
+    say_once.cache_clear()
     caplog.set_level(logging.WARNING)
     return caplog
 

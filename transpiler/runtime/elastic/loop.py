@@ -45,7 +45,7 @@ def elastic(
         raise TypeError(f"state must be a dict, not {type(state).__name__}.")
     with opened(plan, scope) as (own, own_scope):
         if own.places is None:
-            raise ValueError("elastic() needs a plan with min_ranks=, as in GradAllReduce's.")
+            raise ValueError("elastic() needs a plan whose rewriter was given min_ranks=.")
         if own.places.loop:
             raise RuntimeError(
                 "a plan has one elastic() loop, since a rank that comes late starts from the top. "
