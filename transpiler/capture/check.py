@@ -105,16 +105,21 @@ def _restoring(tensors: Sequence[Any]) -> Iterator[None]:
     kept = [(each, each.numpy(), dense_gradient(each)) for each in tensors]
     kept = [(each, values, g if g is None else g.clone()) for each, values, g in kept]
     for each in tensors:
-        each.clear_gradient(False)
+        _clear_gradient(each)
     try:
         yield
     finally:
         for each, values, gradient in kept:
             if each.numpy().tobytes() != values.tobytes():
                 each.get_tensor().set(values, paddle.CPUPlace())
-            each.clear_gradient(False)
+            _clear_gradient(each)
             if gradient is not None:
                 each.grad = gradient
+
+
+def _clear_gradient(tensor: Any) -> None:
+    if tensor.is_leaf and dense_gradient(tensor) is not None:  # Paddle 3.0 may raise otherwise
+        tensor.clear_gradient(False)
 
 
 def _norm(values: Any) -> float:
