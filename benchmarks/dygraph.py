@@ -1,12 +1,10 @@
 """The two ways in for dygraph scripts, each beside what it should cost no more than."""
 
 import operator
-from contextlib import ExitStack
-from functools import partial
 from statistics import median
 
-from pair import Pair, interleave, median_of, verdict
-from step_time import WORKLOADS
+from pair import median_of, verdict
+from step_time import time_columns
 
 from paddle_collective.ops.process import processor
 
@@ -29,13 +27,7 @@ def measure(rounds: int) -> None:
     print(f"\nms a step, and then the ratios; {processor().get('model name')}")
     print(f"{'':14}" + "".join(f"{column:>14}" for column in COLUMNS))
     ratios: dict[tuple[str, str], list[float]] = {pair: [] for pair in TARGETS}
-    for name, (workload, count) in WORKLOADS.items():
-        with ExitStack() as stack:
-            trials = {
-                column: partial(stack.enter_context(Pair(engine)).step_ms, workload, variant, count)
-                for column, (engine, variant) in COLUMNS.items()
-            }
-            times = interleave(trials, rounds)
+    for name, times in time_columns(COLUMNS, rounds):
         for pair, found in ratios.items():
             found.append(median_of(operator.truediv, *map(times.get, pair)))
         cells = [f"{median(each):14.2f}" for each in times.values()]

@@ -1,6 +1,7 @@
 """The whole step on one host, beside DataParallel, DDP, and ours without communication."""
 
 import operator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -31,17 +32,25 @@ WORKLOADS = {
 CHART = Path(__file__).parents[1] / "build/whole-steps.svg"
 
 
-def measure(rounds: int) -> None:
-    print(f"\nms a step, and ours against it; {processor().get('model name')}")
-    print(f"{'':14}" + "".join(f"{column:>20}" for column in COLUMNS))
-    steps, ratios = {}, {}
+def time_columns(
+    columns: dict[str, tuple[str, str]], rounds: int
+) -> Iterator[tuple[str, dict[str, list]]]:
+    """For each workload, each round's ms a step of every engine and variant."""
     for name, (workload, count) in WORKLOADS.items():
         with ExitStack() as stack:
             trials = {
                 column: partial(stack.enter_context(Pair(engine)).step_ms, workload, variant, count)
-                for column, (engine, variant) in COLUMNS.items()
+                for column, (engine, variant) in columns.items()
             }
             times = interleave(trials, rounds)
+        yield name, times
+
+
+def measure(rounds: int) -> None:
+    print(f"\nms a step, and ours against it; {processor().get('model name')}")
+    print(f"{'':14}" + "".join(f"{column:>20}" for column in COLUMNS))
+    steps, ratios = {}, {}
+    for name, times in time_columns(COLUMNS, rounds):
         steps[name] = {column: median(each) for column, each in times.items()}
         ratios[name] = {c: median_of(operator.truediv, times["ours"], times[c]) for c in COLUMNS}
         cells = (f"{steps[name][c]:12.2f} ({ratios[name][c]:.3f})" for c in COLUMNS)

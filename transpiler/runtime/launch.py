@@ -7,9 +7,11 @@ from ...ops.cluster import ALONE, Cluster, under_launcher
 from ..errors import checking_arguments
 
 
-@functools.cache
-def say_once(text: str) -> None:
+def say(text: str) -> None:
     logging.getLogger("paddle_collective").warning("paddle-collective: %s", text)
+
+
+say_once = functools.cache(say)
 
 
 def launched_cluster() -> Cluster:

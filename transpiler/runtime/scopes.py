@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ..rewrite.emitter import handle_name
@@ -16,6 +17,11 @@ def has_value(scope: Any, name: str) -> bool:
 
 def read(scope: Any, name: str) -> NDArray[Any]:
     return np.array(scope.find_var(name).get_tensor())
+
+
+def checksum(scope: Any, name: str) -> str:
+    """Empty if it has no value."""
+    return xxhash.xxh3_64_hexdigest(read(scope, name).tobytes()) if has_value(scope, name) else ""
 
 
 def handle_in(scope: Any, plan: Plan) -> int | None:

@@ -13,7 +13,7 @@ from ...plan.state import Entry
 from ..job import Job
 from ..programs import program_of
 from ..scheduler import rate_name
-from ..scopes import has_value, read
+from ..scopes import checksum, read
 from .dtypes import widened
 from .store import Array
 from .together import Together, together
@@ -40,10 +40,6 @@ def differing(job: Job, ranks: Together, kept: Collection[Entry]) -> dict[Entry,
     """Those that are not equal everywhere, each with a replica that differs from the first."""
     if job.spec.replicas == 1:
         return {}
-
-    def checksum(scope: object, name: str) -> str:
-        has = has_value(scope, name)
-        return xxhash.xxh3_64_hexdigest(read(scope, name).tobytes()) if has else ""
 
     own = [[checksum(scope, each.name) for each in kept] for scope in job.scopes]
     totals = ranks.each(lambda: [xxhash.xxh3_64_hexdigest(repr(each).encode()) for each in own])

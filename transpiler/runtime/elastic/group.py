@@ -1,6 +1,5 @@
 """The present members of an elastic job, and the way to the next ones."""
 
-import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from ....ops import CommunicationError, _core, settings
 from ....ops._core import Occasion, Regrouping
 from ..checkpoint.together import Together
+from ..launch import say
 from ..plan import Plan
 from .places import Places
 
@@ -19,10 +19,6 @@ class Member(NamedTuple):
     id: int
     place: int
     has_state: bool
-
-
-def say(text: str) -> None:
-    logging.getLogger("paddle_collective").warning("paddle-collective: %s", text)
 
 
 class Group:

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from ....ops._core import RunMode, RunOutcome, prepare_run, take_outcome
 from ....ops.cluster import whole_number
@@ -14,10 +14,10 @@ from ....ops.launcher import tell_launcher
 from ...errors import CheckpointError
 from ..checkpoint.saving import save
 from ..job import Job
+from ..launch import say
 from ..plan import Plan, PlanOfStep
 from ..programs import opened, program_of
 from ..scheduler import scheduler_state
-from .group import say
 from .progress import Mark, Progress, Script
 from .recovery import Recovery
 
@@ -274,9 +274,6 @@ class _Loop:
 
     def _leave_if_asked(self) -> None:
         if self._is_leaving:
-            self._leave()
-
-    def _leave(self) -> NoReturn:
-        self._group.own.leave()
-        say(f"this rank has got SIGTERM, and leaves before step {self._at.step}.")
-        raise SystemExit(128 + signal.SIGTERM)
+            self._group.own.leave()
+            say(f"this rank has got SIGTERM, and leaves before step {self._at.step}.")
+            raise SystemExit(128 + signal.SIGTERM)

@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import xxhash
-
 from ....ops.cluster import Cluster
 from ...codecs.packing import plan_packing, workers_of
 from ...plan.spec import Spec
@@ -73,7 +71,3 @@ class Places:
                 f"{name} cannot be called inside elastic(): a failure would leave it half done. "
                 "Call it before the loop."
             )
-
-
-def checksum(values: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(values.tobytes())

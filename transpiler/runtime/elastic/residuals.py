@@ -54,6 +54,7 @@ class Residuals:
             has_factors = group.ranks.each(lambda: any(k == "factor" for k, _ in self._held or ()))
             gives_factors = has_factors[job.plan.rank] and not any(has_factors[: job.plan.rank])
             state = np.zeros((2, packing.state_size if places else 0), "float32")
+            in_use = state[_copy_in_use(job)]
             for (kind, name), size in sizes.items():
                 whole = np.zeros(size, "float32")
                 if kind != "factor" or gives_factors:
@@ -62,7 +63,7 @@ class Residuals:
                 if kind not in OF_EACH_WORKER:
                     add_between_steps(group.handle, whole)
                 for first, place in places.get((kind, name), ()):
-                    state[_copy_in_use(job), place] = whole[first:][: place.stop - place.start]
+                    in_use[place] = whole[first:][: place.stop - place.start]
             self._hand_to_ops(job, state)
         self._held = None
 

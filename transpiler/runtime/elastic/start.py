@@ -3,9 +3,9 @@
 from ...analysis.roles import Role
 from ..job import Job
 from ..scheduler import rate_name
-from ..scopes import has_value, read
+from ..scopes import checksum, has_value
 from .group import Group
-from .places import Places, checksum
+from .places import Places
 
 
 def note_start_up(job: Job) -> None:
@@ -18,7 +18,7 @@ def _checksums(job: Job) -> dict[str, str]:
     entries = [e for e in job.local if e.role is Role.TRAINED and job.steps == 0] + job.shared
     scope, rate = job.scopes[0], rate_name(job.plan.main_program)
     names = (e.name for e in entries if not e.source and e.name not in job.state.gained)
-    return {n: checksum(read(scope, n)) for n in names if n != rate and has_value(scope, n)}
+    return {n: checksum(scope, n) for n in names if n != rate and has_value(scope, n)}
 
 
 class Start:
