@@ -100,6 +100,15 @@ class Forward:
                 )
         self.effects = [each for each in changes if not self._is_in_program(each)]
 
+    def carried_outside(self) -> str | None:
+        """A tensor that is no variable of the program, though each step hands it on to the next."""
+        written = {each.name for each in self.effects}
+        for feed in (each for each in self.feeds if id(each.tensor) in self._declared):
+            label, value = self._reach.tensors.get(id(feed.tensor)), self.declare(feed.tensor)
+            if label in written or tracing.is_changed(value):
+                return label
+        return None
+
     def line_with(self, name: str) -> tuple[str, int] | None:
         return self._reach.line_with(name)
 

@@ -38,6 +38,7 @@ class Capture:
                     self.main, functions, call, shapes, self._optimized
                 )
                 self._require_plain_model()
+                self.carried = forward.carried_outside()
                 pairs = self._add_backward()
                 gradients = {value.name: gradient for value, gradient in pairs.values()}
                 self.check: Check | None = Check(self.main, forward, gradients)

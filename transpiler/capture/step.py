@@ -9,7 +9,7 @@ import paddle
 from ...ops.cluster import Cluster
 from ...ops.process import tune_process
 from ...ops.settings import choose_weight
-from ..errors import TranspileError, checking_arguments
+from ..errors import CheckpointError, TranspileError, checking_arguments
 from ..ir import Program, tracing
 from ..plan.state import Placement
 from ..runtime.between_steps import start_late
@@ -25,6 +25,10 @@ from .program import SHAPE, Capture
 from .state import SharedState
 
 _CAPTURES_KEPT = 8
+_NOT_KEPT = (
+    "each step changes `{}` for the next, but {} would lose it. Keep it in a Layer, by "
+    "register_buffer()."
+)
 
 
 class Rewriter(Protocol):
@@ -115,6 +119,8 @@ class Step:
             self._note_cause(capture, cause)
         with tracing.static_mode():
             plan = self._rewriter(capture.main, capture.weight, capture.pairs, self._plan)
+        if plan.places and capture.carried:
+            raise TranspileError(_NOT_KEPT.format(capture.carried, "a job with min_ranks"))
         if plan is not self._plan:
             self._start(plan, capture, cause)
         capture.start(plan, self._state.scope)
@@ -201,6 +207,10 @@ class _Plan(PlanOfStep):
     @property
     def size(self) -> int:
         return (self._step._plan or self._cluster).size
+
+    def require_all_in_scope(self) -> None:
+        for name in filter(None, (each.carried for each in self._step._captures)):
+            raise CheckpointError(_NOT_KEPT.format(name, "a checkpoint"))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -83,6 +83,13 @@ def latest(value: Any) -> Any:
     return paddle.jit.dy2static.Ld(value)
 
 
+def is_changed(value: Any) -> bool:
+    """Whether an op writes to its memory."""
+    places = {"pd_op.assign_out_": 1, "pd_op.set_value_": 0, "pd_op.set_value_with_tensor_": 0}
+    writers = (op for op in value.all_used_ops() if op.name() in places)
+    return any(op.operand_source(places[op.name()]).is_same(value) for op in writers)
+
+
 @contextmanager
 def tracing(main: Program, observer: Observer) -> Iterator[InPlace]:
     """In static mode, and under that program's guard."""

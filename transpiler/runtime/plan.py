@@ -82,3 +82,7 @@ class PlanOfStep:
     optimizer: Any
     # Gives that plan and that scope, in static mode, and in step with the script's own objects.
     between_steps: Callable[[], AbstractContextManager[tuple[Plan, Any]]]
+
+    def require_all_in_scope(self) -> None:
+        """Raises if the step has state that a checkpoint would lack."""
+        raise NotImplementedError

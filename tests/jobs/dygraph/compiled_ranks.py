@@ -477,6 +477,22 @@ def layers_with_state():
 
 
 @scenarios.add
+def state_outside_buffers():
+    def saving(model, loss_fn):
+        step = GradAllReduce().compile(loss_fn, sgd(model.parameters()))
+        for number in range(2):
+            step(*share(batch(number)))
+        return outcome(lambda: save_checkpoint(step.plan, "outside"))
+
+    def in_place(x, y):
+        total.add_(paddle.ones([1]))
+        return functional.cross_entropy(plain(x) / total, y)
+
+    busy, plain, total = built(Busy), built(mlp), paddle.ones([1])
+    return saving(busy, classifying(busy)), saving(plain, in_place)
+
+
+@scenarios.add
 def batch_norm_and_weight_norm():
     def make():
         first = nn.utils.weight_norm(nn.Linear(FEATURES, 6))

@@ -124,6 +124,12 @@ def test_a_refusal_leaves_the_scripts_objects_as_they_were(job):
     assert is_unchanged and history == ["Tensor"] * 2 and calls == 2
 
 
+def test_no_checkpoint_lacks_state_that_the_step_carries(job):
+    for in_attribute, in_place in job.of["state_outside_buffers"]:
+        assert ".calls` for the next" in in_attribute and "register_buffer" in in_attribute
+        assert "changes `total`" in in_place
+
+
 def test_static_mode_is_refused():
     paddle.enable_static()
     with pytest.raises(TranspileError, match=r"call transpile\(\)"):

@@ -189,6 +189,17 @@ def failing_before_the_last_save():
     return updater.get_lr(), load_checkpoint(step.plan, "saved")
 
 
+def breaking_in_a_void_step():
+    model = Static("plain", 1)
+    steps = elastic(model.plan, 9, **model.where)
+    for step in steps:
+        if (own_rank(), step) == (1, 3):
+            os.kill(os.getpid(), signal.SIGKILL)
+        model.step([step])
+        if step == 3:
+            break
+
+
 def misuse():
     model = Static("plain", 1)
     plan, where = model.plan, model.where

@@ -73,6 +73,11 @@ def test_a_rate_and_a_held_list_go_back_and_the_last_save_is_made_up_for(tmp_pat
     assert found == (1 / 3 / 64, {"seen": [*range(6)]})
 
 
+def test_a_job_that_breaks_in_a_void_step_fails(tmp_path):
+    with ElasticJob(tmp_path, (1, 1), "elastic.breaking_in_a_void_step") as job:
+        assert job.exit_code(0) == 1 and "was left in a void step" in job.log(0)
+
+
 def test_sigterm_makes_no_step_void(tmp_path):
     with ElasticJob(tmp_path, ONE_HOST, steps=12, signals=[(0, 5, int(SIGTERM))]) as job:
         assert [each["voids"] for each in job.check_end([1, 2], 12)] == [0, 0]

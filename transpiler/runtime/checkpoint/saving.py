@@ -47,6 +47,8 @@ def save_checkpoint(
     """
     keep = whole_number("keep", keep, 1, 2**31 - 1)
     with opened(plan, scope) as where:
+        if isinstance(plan, PlanOfStep):
+            plan.require_all_in_scope()
         job = Job(*where)
         if places := job.plan.places:
             given = str(folders.as_directory(directory)), _as_json(extra), keep

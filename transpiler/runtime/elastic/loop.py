@@ -1,8 +1,11 @@
 """The loop of an elastic job."""
 
+import atexit
 import functools
 import json
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +25,10 @@ from .progress import Mark, Progress, Script
 from .recovery import Recovery
 
 _MAX_STEPS = 2**53
+_LEFT_VOID = (
+    "elastic() was left in a void step, so the model lacks that step, and its save was not made. "
+    "Leave the loop only `if not plan.void`, and resume from the last checkpoint."
+)
 
 
 def elastic(
@@ -83,6 +90,7 @@ class _Loop:
 
     def steps(self, stop: int) -> Iterator[int]:
         at = self._at
+        atexit.register(self._refuse_void_end, os.getpid())
         try:
             with self._leaving_on_sigterm():
                 while self._prepare_step(stop):
@@ -95,17 +103,19 @@ class _Loop:
                             self._mark.set(at)
             tell_launcher("finished")
         except GeneratorExit:
-            if self._plan.void:
-                self._go_back()
-                say(
-                    f"the loop was left in a void step, so the model and `state` are as before "
-                    f"step {at.step}. Leave it only `if not plan.void`."
-                )
-            elif self._lost_save:
+            if self._lost_save:
                 say("the loop was left, and a failure has cost its last save.")
             raise
         finally:
             self.is_over = True
+
+    def _refuse_void_end(self, process: int) -> None:
+        """At exit, since `break` tells an iterator nothing, and its closing cannot raise."""
+        if self._is_in_step and self._plan.void and process == os.getpid():
+            say(_LEFT_VOID)
+            tell_launcher("finished")
+            sys.stdout.flush()
+            os._exit(1)
 
     def _prepare_step(self, stop: int) -> bool:
         """Returns False once all members have made the last."""
@@ -244,6 +254,8 @@ class _Loop:
 
     def call_together(self, action: Callable[[], None], saving: Any) -> None:
         if self.is_over:
+            if self._plan.void:
+                raise RuntimeError(_LEFT_VOID)
             action()
             return
         # After a failure, some members may be past this call.
