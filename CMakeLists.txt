@@ -15,7 +15,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 # Each target as one file: most of the time would go into headers, and calls inline across files.
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-set(WARNINGS -Wall -Wextra)
+set(WARNINGS -Wall -Wextra -Woverloaded-virtual)
 # Only in our own checks: a user's compiler may know a warning that ours does not.
 if(PDC_TESTS OR "$ENV{PDC_WERROR}" STREQUAL "1")
   list(APPEND WARNINGS -Werror)

@@ -66,7 +66,7 @@ Call ShardedOptimizer::call_on(Call::Kind kind, int bucket, const Tensors& tenso
   return call;
 }
 
-void ShardedOptimizer::await(size_t bucket) {
+void ShardedOptimizer::await_bucket(size_t bucket) {
   if (cuts_[bucket].ticket) group_.wait(std::exchange(cuts_[bucket].ticket, 0));
 }
 
@@ -92,7 +92,7 @@ void ShardedOptimizer::share_norms(Operands& norms) {
       const Shard::Parameter& own = shard_->parameters()[normed_[next]];
       gradients.push_back(is_due() ? whole.part(own.first, own.count) : whole);
     }
-    await(bucket);
+    await_bucket(bucket);
     device_.add_up_squares(gradients, sums.part(done, next - done));
   }
   const Call call = steps_.call(Call::Kind::kAllReduce, -1, Op::kSum);
@@ -144,7 +144,7 @@ void ShardedOptimizer::descend(const Tensors& operands) {
   const auto gather_before = [&](size_t end) {
     for (; gathered < end; ++gathered) {
       Cut& cut = cuts_[gathered];
-      await(gathered);
+      await_bucket(gathered);
       kernel_->launch();
       const auto first = parameters.begin() + cut.first;
       const Tensors its(first, first + cut.parameters);
@@ -156,7 +156,7 @@ void ShardedOptimizer::descend(const Tensors& operands) {
     const Rule& rule = rules_[stretch.parameter];
     host_.channel().check_usable();
     gather_before(rule.bucket);
-    await(rule.bucket);
+    await_bucket(rule.bucket);
     if (skips[rule.skip]) return;
     const DType dtype = buckets_[rule.bucket].dtype;
     const size_t offset = stretch.first * size_of(dtype);
@@ -167,7 +167,7 @@ void ShardedOptimizer::descend(const Tensors& operands) {
                  stretch.count);
   });
   gather_before(cuts_.size());
-  for (size_t bucket = 0; bucket < cuts_.size(); ++bucket) await(bucket);
+  for (size_t bucket = 0; bucket < cuts_.size(); ++bucket) await_bucket(bucket);
 }
 
 [[maybe_unused]] const bool kHasSharded = add_algorithm<ShardedOptimizer>("sharded_optimizer");

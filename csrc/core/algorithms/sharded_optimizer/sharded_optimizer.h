@@ -60,7 +60,7 @@ class ShardedOptimizer : public GradAllReduce {
 
   void descend(const Tensors& operands);
   Call call_on(Call::Kind kind, int bucket, const Tensors& tensors) const;
-  void await(size_t bucket);
+  void await_bucket(size_t bucket);
 
   std::vector<Rule> rules_;
   std::vector<Cut> cuts_;
