@@ -1,8 +1,11 @@
 """What an elastic job pays while nothing fails, and for a death, a silence and a newcomer."""
 
+import ctypes
 import operator
 import os
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,11 +15,13 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from binding import compiled
 from pair import Host, Pair, interleave, median_of, rank_environments, verdict
 from workloads import DEEP, WIDE
 
 ONE_BUCKET = "bucket_bytes=1000000000"  # so that the plain job too updates after its last
 RANKS, CHANGES = 3, 5
+MEMBERS = (32, 256)
 
 
 class Job(ExitStack):
@@ -64,6 +69,20 @@ class Job(ExitStack):
         return first - before - usual
 
 
+def _regroup_threads() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    binding, seconds = compiled("regroup.cc"), (ctypes.c_double * 6)()
+    binding.regroup.restype = ctypes.c_bool
+    print("\nmembers as threads: seconds from each death until all have met again")
+    for members in MEMBERS:
+        with socket.create_server(("127.0.0.1", 0)) as held:
+            if not binding.regroup(members, held.getsockname()[1], len(seconds), seconds):
+                sys.exit("the members did not meet")
+        print(f"  {members:6}", *(f"{each:6.2f}" for each in seconds))
+    verdict(f"{members} regroup in under 1 s: {max(seconds):.2f} s", max(seconds) < 1)
+
+
 def measure(rounds: int) -> None:
     print("\nms a step on two ranks: plain, elastic, and their ratio")
     for name, workload, count in (("deep", DEEP, 40), ("wide", WIDE, 6)):
@@ -87,6 +106,7 @@ def measure(rounds: int) -> None:
     verdict(f"a step ends within 1 s of a death: {death:.2f} s", death <= 1)
     verdict(f"and within 12 s of a silence: {silence:.2f} s", silence <= 12)
     verdict(f"a newcomer holds the others up for at most 1 s: {newcomer:.2f} s", newcomer <= 1)
+    _regroup_threads()
 
 
 if __name__ == "__main__":

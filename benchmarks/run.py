@@ -9,6 +9,7 @@ import codec_steps
 import collectives
 import convergence
 import cost_model
+import deaths
 import dygraph
 import elastic
 import embedding_rows
@@ -37,6 +38,7 @@ PARTS = {
     "threads": threads,
     "localsgd": local_sgd,
     "elastic": elastic,
+    "deaths": deaths,
     "collectives": collectives,
     "linerate": line_rate,
     "kernels": codec_kernels,

@@ -46,13 +46,16 @@ def run(arguments: argparse.Namespace) -> None:
     if not programs:
         notes.append("The ranks have no two steps in common, so no step can be broken down.")
     began = datetime.fromtimestamp(number / 1e6, timezone.utc)
-    title = f"Job of {traces[0].ranks} rank{'s' * (traces[0].ranks > 1)}, begun {began:%F %T} UTC"
+    # A newcomer knows only of those since it came.
+    size, changes = len(traces[0].ranks), max((each.changes for each in traces), key=len)
+    verb = "regrouped" if changes else "begun"
+    title = f"Job of {size} rank{'s' * (size > 1)}, {verb} {began:%F %T} UTC"
     # Each rank's last word.
     troubles = [f"{each.name}: {each.troubles[-1]}" for each in traces if each.troubles]
-    html = page(title, notes, troubles[:_MAX_TROUBLES], programs)
+    html = page(title, notes, changes, troubles[:_MAX_TROUBLES], programs)
     (output / "report.html").write_text(html, encoding="utf-8", errors="replace")
 
-    lines = [title, *notes, *troubles[:_MAX_TROUBLES]]
+    lines = [title, *notes, *changes, *troubles[:_MAX_TROUBLES]]
     for program in programs[:MAX_PROGRAMS_SHOWN]:
         lines += ["", heading(program), advice.summary(program)]
         lines += filter(None, [advice.slowest(program)])
@@ -84,12 +87,13 @@ def _merge(files: dict[int, list[Path]], most_steps: int, merged: Path) -> list[
 def _notes(traces: list[Trace], runs: int) -> Iterator[str]:
     if runs > 1:
         yield f"The folder has {runs} runs. --run chooses another."
-    if absent := sorted(set(range(traces[0].ranks)) - {each.rank for each in traces}):
+    if absent := sorted(set(traces[0].ranks) - {each.rank for each in traces}):
         yield (
             f"{len(absent)} of the ranks have no file here, the first being rank {absent[0]}, and "
             "waiting for them counts as communication. Copy every host's files into the folder."
         )
+    first = f"rank {traces[0].ranks[0]}"
     if math.isinf(error := max(each.clock_error for each in traces)):
-        yield "Some ranks never had rank 0's time, and are shown by their own clocks."
+        yield f"Some ranks never had {first}'s time, and are shown by their own clocks."
     elif error:
-        yield f"The hosts' clocks have been brought to within {advice.ms(error)} of rank 0's."
+        yield f"The hosts' clocks have been brought to within {advice.ms(error)} of {first}'s."

@@ -6,6 +6,7 @@
 #include "core/control/process.h"
 #include "core/elastic/member.h"
 #include "core/replica/plans.h"
+#include "core/trace/change_log.h"
 #include "python/module.h"
 
 namespace pdc::python {
@@ -37,15 +38,19 @@ class HeldMember {
   void connect(int64_t handle, double timeout) {
     control_ = get().open_control();
     keep_for_elastic_job(endpoint_, control_);
+    changes_.begin(control_->timeline());
     reopen_replica(handle, control_, Seconds(timeout));
   }
 
   bool is_cut_short() const { return control_ && control_->is_cut_short(); }
+  std::string why_view_ended() const { return control_ ? control_->why_view_ended() : ""; }
+  void note_change(const std::string& words) { changes_.add(control_->timeline(), words); }
 
  private:
   const std::string endpoint_;
   std::shared_ptr<Member> member_;
   std::shared_ptr<Control> control_;
+  ChangeLog changes_;
 };
 
 template <auto kMethod, typename... Arguments>
@@ -89,6 +94,8 @@ void define_elastic(nanobind::module_& module) {
       .def("members", &members_of)
       .def("connect", &HeldMember::connect, Released())
       .def("is_cut_short", &HeldMember::is_cut_short, Released())
+      .def("why_view_ended", &HeldMember::why_view_ended, Released())
+      .def("note_change", &HeldMember::note_change, Released())
       .def("is_broken", &of_member<&Member::is_broken>)
       .def("has_applicant", &of_member<&Member::has_applicant>)
       .def("note_state", &of_member<&Member::note_state>)

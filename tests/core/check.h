@@ -1,6 +1,8 @@
 // The least that these tests need: named cases that tests/test_core.py lists and runs.
 #pragma once
 
+#include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <stdexcept>
@@ -20,3 +22,10 @@ inline std::map<std::string, std::function<void()>>& all_tests() {
   ((condition)           \
        ? void()          \
        : throw std::logic_error(__FILE__ ":" + std::to_string(__LINE__) + ": " #condition))
+
+// It has no sanitizer, and is optimised.
+inline bool is_full_test() { return std::getenv("PDC_FULL_TEST") != nullptr; }
+
+inline long entries_in(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}

@@ -202,7 +202,7 @@ TEST(a_link_gives_whole_messages_or_breaks_whatever_its_bytes) {
 
 TEST(a_timeline_keeps_two_parts_and_each_begins_with_the_declarations) {
   const auto folder = std::filesystem::temp_directory_path() / "parts";
-  Timeline timeline(folder, {0, {"127.0.0.1:1"}, ""}, 7, 1000);
+  Timeline timeline(folder, {0, {"127.0.0.1:1"}, ""}, 7, nullptr, 1000);
   timeline.declare(1, "declared\n");
   for (int event = 0; event < 1000; ++event) {
     timeline.add(text("event ", event, "\n"));

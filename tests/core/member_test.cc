@@ -1,8 +1,6 @@
 // Members as threads, on real sockets.
 #include "core/elastic/member.h"
 
-#include <filesystem>
-
 #include "ranks.h"
 
 namespace {
@@ -34,10 +32,6 @@ void regroup(const std::vector<std::shared_ptr<pdc::Member>>& members) {
     }));
   }
   for (auto& each : all) each.get();
-}
-
-long entries_in(const char* folder) {
-  return std::distance(std::filesystem::directory_iterator(folder), {});
 }
 
 }  // namespace

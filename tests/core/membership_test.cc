@@ -34,7 +34,8 @@ void explore(int places, int faults, size_t backlog, bool is_new = false) {
     world.check_nobody_waits_in_vain();
     if (done <= 1 && !is_new) CHECK(static_cast<int>(world.trainers().size()) == places - done);
   }
-  std::cout << places << " places, " << faults << " faults: " << seen.size() << " states\n";
+  std::cout << places << " places, " << faults << " faults: " << seen.size() << " states"
+            << std::endl;
 }
 
 void settle(World& world) {
@@ -65,9 +66,6 @@ void follow_seed(uint64_t seed) {
   settle(world);
 }
 
-// It has no sanitizer, and is optimised.
-bool is_full_test() { return std::getenv("PDC_FULL_TEST") != nullptr; }
-
 }  // namespace
 
 TEST(seeded_faults_never_let_two_groups_go_on_or_a_newcomer_give_state) {
@@ -84,11 +82,12 @@ TEST(in_every_order_of_messages_and_faults_one_group_at_most_goes_on) {
   explore(3, 1, SIZE_MAX);
   explore(4, 1, 0);
   if (!is_full_test()) return;
-  explore(3, 2, 2);
-  explore(3, 3, 0);
+  explore(3, 2, SIZE_MAX);
+  explore(4, 1, SIZE_MAX);
   explore(3, 1, 0, true);
+  explore(3, 3, 0);
   explore(4, 2, 0);
-  explore(5, 1, 0);
+  explore(5, 1, SIZE_MAX);
 }
 
 TEST(a_death_counts_only_with_all_that_the_dead_had_accepted) {

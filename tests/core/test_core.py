@@ -13,6 +13,7 @@ SANITIZERS = [
     pytest.param(each, marks=pytest.mark.xdist_group(each))
     for each in ("address,undefined", "thread")
 ]
+IN_DEPTH = ("membership_test.cc", "elastic_job_test.cc")
 CUDA = [name for name in names_in(TESTS.glob("cuda/**/*_test.cc")) if "nccl_itself" not in name]
 
 
@@ -29,12 +30,12 @@ def built(target, sanitizers):
     return build / target
 
 
-def check(program, name, folder):
+def check(program, name, folder, seconds=300):
     # The sanitizers of g++ 12 cannot start under the address randomisation of recent kernels.
     command = ["setarch", platform.machine(), "-R", program, name, str(free_ports())]
     env = os.environ | {"TMPDIR": str(folder)}
     done = subprocess.run(
-        command, env=env, capture_output=True, text=True, timeout=300, check=False
+        command, env=env, capture_output=True, text=True, timeout=seconds, check=False
     )
     assert done.returncode == 0, done.stderr[:3000] + done.stderr[-3000:]
 
@@ -53,7 +54,7 @@ def test_cuda_on_the_simulator(sanitizers, name, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.xdist_group("optimised")
-@pytest.mark.parametrize("name", names_in([TESTS / "core/membership_test.cc"]))
-def test_the_membership_in_depth(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", names_in(TESTS / "core" / each for each in IN_DEPTH))
+def test_elastic_jobs_in_depth(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PDC_FULL_TEST", "1")
-    check(built("core_tests", None), name, tmp_path)
+    check(built("core_tests", None), name, tmp_path, 3000)

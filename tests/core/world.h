@@ -296,12 +296,13 @@ class World {
   }
 
   void send(int place) {
-    const auto news = edit(place).take_news();
-    if (!news) return;
+    const auto [status, audience] = edit(place).take_news();
+    if (audience.empty()) return;
     const auto sent =
-        std::make_shared<Sent>(Sent{*pdc::Status::in(*news), std::hash<std::string>()(*news)});
-    for (int peer = 0; peer < places(); ++peer) {
-      if (wire(place, peer).is_up) wire(place, peer).queue.push_back(sent);
+        std::make_shared<Sent>(Sent{*pdc::Status::in(status), std::hash<std::string>()(status)});
+    for (const pdc::ProcessId peer : audience) {
+      Wire& out = wire(place, pdc::place_of(peer));
+      if (out.is_up) out.queue.push_back(sent);
     }
   }
 

@@ -1,7 +1,6 @@
 """One rank of a job that first trains cleanly, and then again with a fault."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import os
@@ -14,7 +13,7 @@ import time
 from pathlib import Path
 
 import models
-from faults.seeds import SAVE_EVERY, STEPS, TIMEOUT, Fault
+from faults.seeds import SAVE_EVERY, STEPS, TIMEOUT, Fault, enter_host
 from harness import shared_memory
 from training import ThreadedTraining, Training, own_rank
 
@@ -104,8 +103,7 @@ def await_all_ready(ranks):
 def rank(seed, namespaces):
     fault = Fault.of(seed)
     if namespaces:
-        with open(f"/run/netns/{namespaces}{fault.hosts[own_rank()]}") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        enter_host(f"{namespaces}{fault.hosts[own_rank()]}")
     clean, unaveraged = [], []
     if not fault.is_unconnected:
         with started(transpiled(fault.rewriter, timeout=60)) as training:

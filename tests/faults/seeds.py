@@ -1,6 +1,7 @@
 """Seeded faults: what goes wrong, where and when. injected_ranks.py carries one out."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import random
@@ -76,3 +77,16 @@ def network_of(hosts):
         yield prefix
     finally:
         ip(*(f"netns delete {prefix}{number}" for number in [0, *numbers]))
+
+
+def enter_host(namespace):
+    with open(f"/run/netns/{namespace}") as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
+def set_cut(prefix, pairs, is_cut):
+    """Between those hosts all frames then go astray, and neither hears of it."""
+    astray = "lladdr 02:00:00:00:00:01 nud permanent" if is_cut else "nud none"
+    for own, other in [*pairs, *(pair[::-1] for pair in pairs)]:
+        command = f"ip -n {prefix}{own} neighbour replace 10.77.0.{other} dev eth0 {astray}"
+        subprocess.run(command.split(), check=True)

@@ -1,10 +1,12 @@
 """Watches an elastic job of elastic_ranks.py from outside, as a test that brings about faults."""
 
+import contextlib
 import functools
 import pickle
 import tempfile
 import time
 
+from faults.seeds import network_of, set_cut
 from harness import Job, run
 from training import assert_identical, error
 
@@ -63,3 +65,14 @@ class ElasticJob(Job):
         if self.kind in IS_EXACT:
             assert error(found[0]["weights"], oracle(self.kind, steps, self.paddle)) < 1e-9
         return found
+
+
+@contextlib.contextmanager
+def on_hosts(folder, hosts, env=None, **arguments):
+    """Each in a network namespace. The job's `set_cut` takes pairs of hosts."""
+    env = {"GLOO_SOCKET_IFNAME": "eth0"} | (env or {})
+    with network_of(hosts) as prefix:
+        arguments |= {"network": "10.77.0", "namespaces": [f"{prefix}{each}" for each in hosts]}
+        with ElasticJob(folder, hosts, "elastic.with_traps", env, **arguments) as job:
+            job.set_cut = functools.partial(set_cut, prefix)
+            yield job

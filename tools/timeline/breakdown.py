@@ -85,7 +85,7 @@ def break_down(traces: list[Trace]) -> list[Breakdown]:
                 last_arrivals[key] = max(last_arrivals[key], each.arrived)
     ranks = [_Rank(trace, last_arrivals) for trace in traces]
     names = dict.fromkeys(name for trace in traces for name in trace.channels)
-    found = filter(None, (_program(name, ranks, traces[0].ranks) for name in names))
+    found = filter(None, (_program(name, ranks, len(traces[0].ranks)) for name in names))
     return sorted(found, key=lambda each: -each.steps)
 
 

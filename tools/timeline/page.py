@@ -40,11 +40,17 @@ td { white-space: nowrap } th { vertical-align: bottom }
 
 
 def page(
-    title: str, notes: Sequence[str], troubles: Sequence[str], programs: Sequence[Breakdown]
+    title: str,
+    notes: Sequence[str],
+    changes: Sequence[str],
+    troubles: Sequence[str],
+    programs: Sequence[Breakdown],
 ) -> str:
     head = _tag("head", _tag("meta", charset="utf-8"), _tag("title", title), _tag("style", _STYLE))
     head.append(_tag("meta", name="viewport", content="width=device-width"))
     body = _tag("body", _tag("h1", title), *(_tag("p", note, class_="note") for note in notes))
+    if changes:
+        body.extend([_tag("h2", "Changes of the members"), _list("ol", changes)])
     if troubles:
         body.extend([_tag("h2", "Stalls and failures"), _list("ul", troubles)])
     for program in programs[:MAX_PROGRAMS_SHOWN]:

@@ -1,9 +1,9 @@
-"""Reads what csrc/core/timeline writes, and puts it on rank 0's clock. Times are microseconds."""
+"""Reads what csrc/core/trace writes, on the first rank's clock. Times are microseconds."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 
 from ...ops.cluster import MAX_RANKS
 
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 256 << 20
 
 _FILE = re.compile(r"run-([0-9]{1,17})\.rank-([0-9]{1,4})\.part-([0-9]{1,9})\.json")
@@ -51,12 +51,13 @@ class Channel:
 @dataclass
 class Trace:
     rank: int
-    ranks: int = 1
+    ranks: Sequence[int] = (0,)  # of an elastic job, the members
     name: str = ""
     channels: dict[str, Channel] = field(default_factory=dict)
     waits: list[tuple[float, float]] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)
-    clock_error: float = 0  # infinite if rank 0's time never came
+    changes: list[str] = field(default_factory=list)  # of the members
+    clock_error: float = 0  # infinite if the first rank's time never came
 
 
 def find_runs(folder: Path) -> dict[int, dict[int, list[Path]]]:
@@ -80,7 +81,7 @@ def read_trace(rank: int, files: list[Path], most_steps: int) -> tuple[Trace, li
     trace = Trace(rank)
     events = [event for file in files for event in _events_in(file)]
     timed = [event for event in events if event["ph"] != "M"]
-    trace.clock_error = _correct_clock(timed, rank)
+    trace.clock_error = _correct_clock(timed)
     begins = sorted(event["ts"] for event in timed if event["name"] == "step")
     since = begins[-most_steps] if len(begins) > most_steps else -np.inf
     kept = [
@@ -92,6 +93,8 @@ def read_trace(rank: int, files: list[Path], most_steps: int) -> tuple[Trace, li
     for event in kept:
         event["pid"] = rank
         _take(event, trace, tracks)
+    if rank == trace.ranks[0]:
+        trace.clock_error = 0
     return trace, kept
 
 
@@ -125,9 +128,16 @@ def _is_sound(event: Any) -> bool:
         case _:
             return False
     match event["ph"], name, args:
+        case "M", "paddle_collective", {"ranks": int(ranks), "members": members}:
+            is_list = isinstance(members, list) and 0 < len(members) == ranks
+            return is_list and all(isinstance(each, int) for each in members)
         case "M", "paddle_collective", {"ranks": int(ranks)}:
             return 0 < ranks <= MAX_RANKS
-        case "M", "process_name" | "thread_name", {"name": str()}:
+        case ("M", "process_name" | "thread_name", {"name": str()}) | (
+            "M",
+            "change",
+            {"text": str()},
+        ):
             return True
         case "M", "channel", {"id": str(), "terms": list(terms)}:
             return all(isinstance(term, str) for term in terms)
@@ -148,7 +158,7 @@ def _are_amounts(*values: Any) -> bool:
     return all(isinstance(value, int | float) and 0 <= value < _LONGEST for value in values)
 
 
-def _correct_clock(events: list[Event], rank: int) -> float:
+def _correct_clock(events: list[Event]) -> float:
     """Returns how far the times may still be off."""
     readings = sorted(
         (event["ts"], event["args"]["offset"], event["args"]["error"])
@@ -156,7 +166,7 @@ def _correct_clock(events: list[Event], rank: int) -> float:
         if event["name"] == "clock"
     )
     if not readings:
-        return np.inf if rank else 0
+        return np.inf
     if all(abs(offset) <= error for _, offset, error in readings):
         return 0  # the same machine's clock
     groups = (readings[at : at + _READINGS] for at in range(0, len(readings), _READINGS))
@@ -172,7 +182,10 @@ def _take(event: Event, trace: Trace, tracks: dict[int, Channel]) -> None:
     args, track = event["args"], event["tid"]
     match event["ph"], event["name"]:
         case "M", "paddle_collective":
-            trace.ranks = args["ranks"]
+            trace.ranks = args.get("members", range(args["ranks"]))
+            trace.changes.clear()  # each part has them all
+        case "M", "change":
+            trace.changes.append(args["text"])
         case "M", "process_name":
             trace.name = args["name"]
         case "M", "channel":

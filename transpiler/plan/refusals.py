@@ -44,7 +44,7 @@ def _obstacle_to_elastic(spec: Spec) -> str | None:
         return "sync_batch_norm"
     for name in spec.state.with_role(Role.DISTRIBUTED):
         return f"`{name}`, which has is_distributed set"
-    return spec.obstacle_to_elastic
+    return None
 
 
 def require_backend(spec: Spec) -> None:

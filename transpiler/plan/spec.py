@@ -95,11 +95,6 @@ class Spec:
         """Whether some runs must leave the replicated state as it is."""
         return self.accumulate_steps > 1 or self.min_ranks is not None
 
-    @property
-    def obstacle_to_elastic(self) -> str | None:
-        """Of the algorithm's own."""
-        return None
-
     def shape_in_codec(self, name: str) -> Shape:
         return Shape.of(self.state.types[name])
 

@@ -61,25 +61,28 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def choose_min_ranks(given: Any) -> int | None:
-    return None if given is None else whole_number("min_ranks", given, 1, MAX_PLACES)
-
-
 class Collective:
     """Base class of the rewriters. What they override is private."""
 
     mode: str | None = None
     compression: Compression = None
     sync_batch_norm = False
-    min_ranks: int | None = None
     _serves = Capability(0)
     _hooks = Hooks()
 
     def __init__(
-        self, nrings: int, *, backend: str | None = None, timeout: float | None = None
+        self,
+        nrings: int,
+        *,
+        min_ranks: int | None = None,
+        backend: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         with checking_arguments():
             self.nrings = whole_number("nrings", nrings, 1, MAX_COUNT)
+            if min_ranks is not None:
+                min_ranks = whole_number("min_ranks", min_ranks, 1, MAX_PLACES)
+            self.min_ranks = min_ranks
             self.backend = settings.choose_backend(backend)
             self.timeout = settings.choose_timeout(timeout)
         self.endpoints: list[str] | None = None

@@ -69,10 +69,13 @@ class _Threaded(GradAllReduce):
         nrings: int,
         threads: int | None,
         compression: Compression,
+        min_ranks: int | None,
         backend: str | None,
         timeout: float | None,
     ) -> None:
-        super().__init__(nrings, compression=compression, backend=backend, timeout=timeout)
+        super().__init__(
+            nrings, compression=compression, min_ranks=min_ranks, backend=backend, timeout=timeout
+        )
         with checking_arguments():
             self.threads = choose_threads(threads)
 
@@ -98,6 +101,7 @@ class SingleProcessMultiThread(_Threaded):
     Args:
         threads: Replicas in each rank. Defaults to the selected GPUs, or CPU_NUM, or 1.
             With more than one, train through `Replicas`.
+        min_ranks: Refused: an elastic job has one replica in each rank.
         backend, timeout: As for `GradAllReduce`.
     """
 
@@ -107,10 +111,11 @@ class SingleProcessMultiThread(_Threaded):
         self,
         *,
         threads: int | None = None,
+        min_ranks: int | None = None,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(1, threads, None, backend, timeout)
+        super().__init__(1, threads, None, min_ranks, backend, timeout)
         self.fuse_allreduce = _switch("PADDLE_FUSE_ALLREDUCE")
         self.loss_scale = _switch("PADDLE_LOSS_SCALE")
         self.gpu_nums = self.threads
@@ -147,6 +152,7 @@ class MultiThread(_Threaded):
             the optimizer once for each replica's share of the mean, in replica order.
         threads: As for `SingleProcessMultiThread`.
         compression: As for `GradAllReduce`, but not with "all_gather".
+        min_ranks: Refused: an elastic job has one replica in each rank.
         backend, timeout: As for `GradAllReduce`.
     """
 
@@ -159,10 +165,11 @@ class MultiThread(_Threaded):
         *,
         threads: int | None = None,
         compression: Compression = None,
+        min_ranks: int | None = None,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(nrings, threads, compression, backend, timeout)
+        super().__init__(nrings, threads, compression, min_ranks, backend, timeout)
         self.trans_mode = _trans_mode(trans_mode)
         self.fuse_grad_size_in_num = 128
         self.gpu_num = self.threads

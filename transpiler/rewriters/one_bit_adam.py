@@ -40,17 +40,25 @@ class OneBitAdam(GradAllReduce):
 
     Args:
         freeze_step: The last step that is not compressed. A sixth of the run is a good start.
+        min_ranks: Refused: a refresh could not be taken back after a failure.
         backend, timeout: As for `GradAllReduce`.
     """
 
     _serves = Capability.GPU
 
     def __init__(
-        self, *, freeze_step: int, backend: str | None = None, timeout: float | None = None
+        self,
+        *,
+        freeze_step: int,
+        min_ranks: int | None = None,
+        backend: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         with checking_arguments():
             steps = whole_number("freeze_step", freeze_step, 1, MAX_WARMUP_STEPS)
-        super().__init__(compression=OneBit(steps), backend=backend, timeout=timeout)
+        super().__init__(
+            compression=OneBit(steps), min_ranks=min_ranks, backend=backend, timeout=timeout
+        )
         self._freeze_step = steps
 
     @property

@@ -17,7 +17,7 @@ Communicator::Communicator(std::shared_ptr<Channel> channel, const Options& opti
     const Call opening{options.opening};
     channel_->enter(channel_->start(opening), opening);
     require_agreement(*channel_, options.terms);
-    channel_->start_recording(options.terms.entries);
+    if (options.is_recorded) channel_->start_recording(options.terms.entries);
     hierarchy_.emplace(channel_, options.host_of, options.connect, options.sizes);
     channel_->finish();
   } catch (const std::exception& error) {

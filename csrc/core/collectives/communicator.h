@@ -24,6 +24,7 @@ class Communicator {
     Channel::Patience patience;
     ChunkSizes sizes;
     Call::Kind opening = Call::Kind::kInit;  // what messages call the start-up
+    bool is_recorded = true;                 // if there is a timeline
     bool records_waits = true;   // in the timeline, which has room for those of one thread
     bool serves_callers = true;  // and not a thread of ours, while the script goes on
   };

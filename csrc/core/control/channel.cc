@@ -176,8 +176,9 @@ void Channel::fail_in_transport(const std::string& symptom) {
   const auto deadline = Clock::now() + std::chrono::seconds(2);
   for (; Clock::now() < deadline; std::this_thread::sleep_for(kTick / 5)) check();
   std::lock_guard lock(mutex_);
-  fail_locked(text("the network failed for rank ", own_rank(), " in ", call_.label(), ": ", symptom,
-                   ". Hosts must be able to reach each other on any port."));
+  const auto reason = text("the network failed for rank ", own_rank(), " in ", call_.label(), ": ",
+                           symptom, ". Hosts must be able to reach each other on any port.");
+  fail_locked(reason, !control_->end_view(reason));
 }
 
 std::string Channel::explain(const Control::Trouble& trouble) {

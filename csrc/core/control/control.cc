@@ -101,7 +101,7 @@ void Control::give_up(uint64_t channel, const std::string& reason) {
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
   std::lock_guard lock(mutex_);
   std::optional<Trouble> found = find_trouble(channel, collective);
-  if (!peers_->is_elastic() || (found && found->kind == Trouble::Kind::kGaveUp)) return found;
+  if (!peers_->whole_job() || (found && found->kind == Trouble::Kind::kGaveUp)) return found;
   if (found)
     found = {Trouble::Kind::kViewEnded, found->rank, job_.name(found->rank) + " has exited."};
   if (view_ended_) found = view_ended_;
@@ -112,6 +112,18 @@ std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t coll
 bool Control::is_cut_short() {
   std::lock_guard lock(mutex_);
   return is_cut_short_;
+}
+
+bool Control::end_view(const std::string& reason) {
+  std::lock_guard lock(mutex_);
+  if (!peers_->whole_job()) return false;
+  if (!view_ended_) view_ended_ = {Trouble::Kind::kViewEnded, job_.rank, reason};
+  return is_cut_short_ = true;
+}
+
+std::string Control::why_view_ended() {
+  std::lock_guard lock(mutex_);
+  return view_ended_ ? view_ended_->reason : "";
 }
 
 std::optional<Control::Trouble> Control::find_trouble(uint64_t channel, uint64_t collective) {
@@ -228,9 +240,10 @@ std::optional<std::string> Control::take(int peer, uint64_t channel, uint64_t to
 
 Timeline* Control::timeline() {
   const std::string folder = Timeline::folder_from_environment();
-  if (folder.empty() || peers_->is_elastic()) return nullptr;
+  if (folder.empty()) return nullptr;
   std::lock_guard lock(mutex_);
-  if (!timeline_) timeline_ = std::make_unique<Timeline>(folder, job_, peers_->run());
+  if (!timeline_)
+    timeline_ = std::make_unique<Timeline>(folder, job_, peers_->run(), peers_->whole_job());
   return timeline_.get();
 }
 
@@ -276,6 +289,8 @@ void Control::handle(int peer, const std::optional<Message>& given) {
     case Type::kHandshake:
     case Type::kHello:
     case Type::kBeat:
+    case Type::kInView:
+    case Type::kReason:
     case Type::kStatus:
       break;
     case Type::kAbsent:

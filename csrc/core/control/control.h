@@ -56,6 +56,9 @@ class Control {
   std::optional<Trouble> trouble(uint64_t channel, uint64_t collective);
   // Whether that has ever been the end of an elastic job's view.
   bool is_cut_short();
+  // In an elastic job, the next view makes its connections anew. Returns whether it is one.
+  bool end_view(const std::string& reason);
+  std::string why_view_ended();
   // Asks the channel's other members that are not known to have died, for about a second.
   Survey survey(uint64_t channel, Asking asking);
   // The same for one rank, which may be this one, and need be no member.
@@ -71,8 +74,7 @@ class Control {
   void post(int peer, uint64_t channel, uint64_t topic, const std::string& value);
   std::optional<std::string> take(int peer, uint64_t channel, uint64_t topic);
 
-  // Null unless the environment now asks for one, and in an elastic job. A call must follow a
-  // rendezvous.
+  // Null unless the environment now asks for one. A call must follow a rendezvous.
   Timeline* timeline();
   // Has rank 0's time noted in the timeline, when its answer comes.
   void ask_for_time();

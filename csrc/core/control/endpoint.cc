@@ -1,5 +1,6 @@
 #include "core/control/endpoint.h"
 
+#include <sys/resource.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "core/control/address.h"
+#include "core/control/handshake.h"
 
 namespace pdc {
 namespace {
@@ -142,6 +144,17 @@ std::vector<std::string> Endpoint::addresses(const std::set<std::string>& proven
   std::sort(all.begin(), all.end(),
             [&](const auto& one, const auto& other) { return drawbacks(one) < drawbacks(other); });
   return all;
+}
+
+void check_file_limit(const Job& job, int sockets_a_rank) {
+  const rlim_t needed = sockets_a_rank * job.size() + 2 * Handshake::kMaxStrangers;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (limit.rlim_cur < needed) {
+    throw CommunicationError(text("a job of ", job.size(), " ranks needs ", needed,
+                                  " open files a rank, but the limit is ", limit.rlim_cur,
+                                  ". Raise it with `ulimit -n`."));
+  }
 }
 
 }  // namespace pdc

@@ -52,4 +52,7 @@ class Endpoint {
   std::set<std::string> sources_;      // of those routes
 };
 
+// Throws unless this process may open so many sockets for each rank, and some for strangers.
+void check_file_limit(const Job& job, int sockets_a_rank);
+
 }  // namespace pdc

@@ -24,6 +24,8 @@ struct Message {
     kDied,      // the connection to `rank` closed without a goodbye. number: whose connection
     // In an elastic job.
     kBeat,    // number: the sender's time; channel: the last such number that it has got
+    kInView,  // the ballot of the view of which its next messages speak
+    kReason,  // body: why the sender, a leader, cannot propose a view
     kStatus,  // body: the sender's Status
     kAbsent,  // never sent: `rank` will do no more in this view. body: why
   };

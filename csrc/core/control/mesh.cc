@@ -2,7 +2,6 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <tuple>
@@ -25,18 +24,6 @@ constexpr int kListener = -1, kWakeup = -2;
 int tag_of_stranger(int fd) { return -3 - fd; }
 // Each link is read until it has no more, and flushed when it has room again.
 constexpr uint32_t kLinkEvents = EPOLLIN | EPOLLOUT | EPOLLET;
-
-void check_file_limit(const Job& job) {
-  // Up to one socket a peer here, and two more while Gloo connects. Both keep some strangers.
-  const rlim_t needed = 3 * job.endpoints.size() + 2 * Handshake::kMaxStrangers;
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  if (limit.rlim_cur < needed) {
-    throw CommunicationError(text("a job of ", job.size(), " ranks needs ", needed,
-                                  " open files a rank, but the limit is ", limit.rlim_cur,
-                                  ". Raise it with `ulimit -n`."));
-  }
-}
 
 uint64_t hash_of_text(std::string_view bytes) {
   uint64_t hash = bytes.size();
@@ -77,7 +64,7 @@ Message hello_of(const Job& job) {
 Mesh::Mesh(const Job& job, Handler handler)
     : job_(job), hello_(hello_of(job_)), handler_(std::move(handler)), run_(hello_.channel) {
   if (job_.size() == 1) return;
-  check_file_limit(job_);
+  check_file_limit(job_, 3);    // one socket here, and two more while Gloo connects
   job_.key.sign(make_nonce());  // the thread could not say why that fails
   endpoint_.emplace(job_, resolver_);
   const int end_of_called = job_.rank == 0 ? job_.size() : std::min(kHubs, job_.rank);

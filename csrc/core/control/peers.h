@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/base/job.h"
 #include "core/control/link.h"
 
 namespace pdc {
@@ -16,8 +17,8 @@ class Peers {
 
   virtual ~Peers() = default;
 
-  // Whether the job goes on without a rank that is lost.
-  virtual bool is_elastic() const { return false; }
+  // The elastic job of which these ranks are the present members, if they are.
+  virtual const Job* whole_job() const { return nullptr; }
   // A message for a peer that has not yet connected is kept until it has.
   virtual void send(int peer, const Message& message) = 0;
   // To every peer that is connected, or ever will be.
@@ -42,7 +43,7 @@ class Peers {
   virtual std::string refusal() const { return {}; }
   // The peers that no hub is left to speak of, and that have turned our calls away for a while.
   virtual std::vector<int> vanished() const { return {}; }
-  // When rank 0 began, in microseconds since 1970. It tells apart the runs of one job.
+  // When rank 0 or the view began, in microseconds since 1970. It tells apart the runs of one job.
   virtual uint64_t run() const { return 0; }
 };
 

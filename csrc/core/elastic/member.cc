@@ -1,16 +1,16 @@
 #include "core/elastic/member.h"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
 
 #include "core/base/error.h"
+#include "core/elastic/place_links.h"
 
 namespace pdc {
 namespace {
 
 // For links to ranks that are not yet known.
 constexpr std::chrono::seconds kTimeToFindHolders{1};
+constexpr std::chrono::milliseconds kBetweenReasons{700};
 
 uint64_t microseconds_since_1970() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -28,13 +28,12 @@ class Member::ViewPeers : public Peers {
     if (member_->handled_ == view_.ballot) member_->handler_ = nullptr;
   }
 
-  bool is_elastic() const override { return true; }
+  const Job* whole_job() const override { return &member_->job_; }
   void send(int peer, const Message& message) override {
     std::lock_guard lock(member_->mutex_);
     const Membership& own = member_->membership_;
     if (!member_->links_ || !own.is_in_view() || own.view().ballot != view_.ballot) return;
-    member_->links_->send(view_.members.at(peer).id, message);
-    if (member_->links_->has_unsent()) eventfd_write(member_->wakeup_.get(), 1);
+    member_->send_in_view(view_.members.at(peer).id, message);
   }
   void announce(const Message& message) override {
     for (size_t peer = 0; peer < view_.members.size(); ++peer) send(peer, message);
@@ -44,6 +43,7 @@ class Member::ViewPeers : public Peers {
     return member_->links_ ? member_->links_->own_addresses() : std::vector<std::string>();
   }
   void flush() override { member_->flush(); }
+  uint64_t run() const override { return view_.ballot.round; }
 
  private:
   const std::shared_ptr<Member> member_;
@@ -53,13 +53,13 @@ class Member::ViewPeers : public Peers {
 Member::Member(Job job, const Options& options)
     : job_(std::move(job)),
       silence_(options.silence),
-      wakeup_([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }),
       membership_(process_id(microseconds_since_1970(), job_.rank), job_.size(), options.min_ranks,
                   options.root),
       last_arrival_(Clock::now()),
       last_hope_(last_arrival_) {
-  checked(wakeup_.get(), "create an eventfd");
-  links_.emplace(job_, membership_.own(), options.terms, silence_);
+  const ProcessId own = membership_.own();
+  links_ = options.link ? options.link(own)
+                        : std::make_unique<PlaceLinks>(job_, own, options.terms, silence_);
   thread_ = std::thread([this] { serve(); });
 }
 
@@ -71,34 +71,24 @@ void Member::stop() {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  eventfd_write(wakeup_.get(), 1);
+  links_->wake();
   thread_.join();
 }
 
 void Member::serve() {
-  for (std::vector<pollfd> polled;;) {
-    int64_t milliseconds;
-    {
-      std::lock_guard lock(mutex_);
-      if (stopping_) return;
-      eventfd_t ignored;
-      eventfd_read(wakeup_.get(), &ignored);
-      const bool has_waited = Clock::now() - last_arrival_ > 3 * silence_;
-      membership_.set_time(microseconds_since_1970(), has_waited);
-      for (const PlaceLinks::Event& event : links_->serve(polled)) take(event);
-      publish();
-      polled = links_->sockets();
-      const auto wait = std::max(links_->next_timer(), Clock::now()) - Clock::now();
-      milliseconds = std::chrono::ceil<std::chrono::milliseconds>(wait).count();
-    }
-    deliver();
-    polled.push_back({wakeup_.get(), POLLIN, 0});
-    poll(polled.data(), polled.size(), std::max<int64_t>(milliseconds, 0));
+  for (;; deliver(), links_->wait()) {
+    std::lock_guard lock(mutex_);
+    if (stopping_) return;
+    const bool has_waited = Clock::now() - last_arrival_ > 3 * silence_;
+    const bool is_news = membership_.set_time(microseconds_since_1970(), has_waited);
+    const std::vector<Links::Event> events = links_->serve();
+    for (const Links::Event& event : events) take(event);
+    if (is_news || !events.empty()) publish();
   }
 }
 
-void Member::take(const PlaceLinks::Event& event) {
-  using Kind = PlaceLinks::Event::Kind;
+void Member::take(const Links::Event& event) {
+  using Kind = Links::Event::Kind;
   const ProcessId peer = event.peer;
   if (event.kind == Kind::kLinked) {
     last_arrival_ = Clock::now();
@@ -109,29 +99,44 @@ void Member::take(const PlaceLinks::Event& event) {
     return event.kind == Kind::kLost ? membership_.lose(peer) : membership_.bury(peer);
   }
   if (event.kind != Kind::kMessage) return;
-  if (event.message.type == Message::Type::kStatus) {
-    if (auto status = Status::in(event.message.body)) {
-      speaks_in_[peer] = status->accepted;
-      membership_.hear(peer, std::move(*status));
+  const Message& message = event.message;
+  if (message.type == Message::Type::kStatus) {
+    if (auto status = Status::in(message.body)) membership_.hear(peer, std::move(*status));
+  } else if (message.type == Message::Type::kInView) {
+    speaks_in_[peer] = {message.channel, message.number};
+  } else if (message.type == Message::Type::kReason) {
+    leaders_reason_ = message.body;
+  } else if (const View& view = membership_.view(); speaks_in_[peer] == view.ballot) {
+    if (mail_of_ != view.ballot) note_absences();
+    if (const View::Member* const sender = view.find(peer)) {
+      mail_.emplace_back(sender - view.members.data(), message);
     }
-    return;
-  }
-  note_absences();
-  const View& view = membership_.view();
-  const View::Member* const sender = view.find(peer);
-  if (sender && speaks_in_[peer] == view.ballot) {
-    mail_.emplace_back(sender - view.members.data(), event.message);
   }
 }
 
-void Member::publish() {
-  if (auto news = links_ ? membership_.take_news() : std::nullopt) {
-    links_->send_to_all({Message::Type::kStatus, 0, 0, std::move(*news)});
-    changed_.notify_all();
+void Member::send_in_view(ProcessId peer, const Message& message) {
+  if (const Ballot& ballot = membership_.view().ballot; spoken_to_.insert(peer).second) {
+    links_->send(peer, {Message::Type::kInView, ballot.round, ballot.leader});
   }
+  links_->send(peer, message);
+}
+
+void Member::publish() {
+  if (!links_) return;
+  Membership::News news = membership_.take_news();
+  const Message message{Message::Type::kStatus, 0, 0, std::move(news.status)};
+  for (const ProcessId peer : news.audience) links_->send(peer, message);
+  if (membership_.is_in_view()) changed_.notify_all();
   const std::set<ProcessId>& dead = membership_.status().history.dead;
   died_.insert(dead.begin(), dead.end());
   note_absences();
+}
+
+void Member::give_reason() {
+  if (Clock::now() < next_reason_ || membership_.leader() != membership_.own()) return;
+  next_reason_ = Clock::now() + kBetweenReasons;
+  const Message reason{Message::Type::kReason, 0, 0, membership_.explain_wait()};
+  for (const ProcessId peer : membership_.peers()) links_->send(peer, reason);
 }
 
 void Member::note_absences() {
@@ -139,6 +144,8 @@ void Member::note_absences() {
   if (std::exchange(mail_of_, view.ballot) != view.ballot) {
     mail_.clear();
     absent_.clear();
+    spoken_to_.clear();
+    leaders_reason_.clear();
   }
   if (!membership_.is_in_view() || !links_) return;
   for (size_t rank = 0; rank < view.members.size(); ++rank) {
@@ -170,8 +177,8 @@ void Member::get_ready() {
   }
   if (std::exchange(has_given_view_, false)) membership_.get_ready();
   last_hope_ = Clock::now();
+  next_reason_ = last_hope_ + kBetweenReasons;
   publish();
-  eventfd_write(wakeup_.get(), 1);
 }
 
 Member::Outcome Member::await_view() {
@@ -188,6 +195,7 @@ Member::Outcome Member::await_view() {
     return Outcome::kFinished;
   }
   check_hope();
+  give_reason();
   return Outcome::kWaiting;
 }
 
@@ -216,7 +224,11 @@ void Member::check_hope() {
 std::string Member::explain_wait() const {
   std::lock_guard lock(mutex_);
   const std::string refusal = links_->refusal();
-  return membership_.explain_wait() + (refusal.empty() ? "." : ". Besides, " + refusal);
+  std::string reason = membership_.explain_wait();
+  if (reason.empty()) reason = leaders_reason_;
+  if (reason.empty())
+    reason = text("rank ", place_of(membership_.leader()), " leads, and is not ready");
+  return reason + (refusal.empty() ? "." : ". Besides, " + refusal);
 }
 
 View Member::view() const {
@@ -237,7 +249,7 @@ std::shared_ptr<Control> Member::open_control() {
     handled_ = installed.ballot;
     return std::make_unique<ViewPeers>(shared_from_this(), installed);
   });
-  eventfd_write(wakeup_.get(), 1);
+  links_->wake();
   return control;
 }
 

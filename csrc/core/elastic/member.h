@@ -5,12 +5,12 @@
 #include <thread>
 
 #include "core/control/control.h"
+#include "core/elastic/links.h"
 #include "core/elastic/membership.h"
-#include "core/elastic/place_links.h"
 
 namespace pdc {
 
-// This process in an elastic job: a Membership, and the thread that serves it over PlaceLinks.
+// This process in an elastic job: a Membership, and the thread that serves it over its Links.
 // Each view is then an ordinary job of its members, whose Control talks over the same links.
 class Member : public std::enable_shared_from_this<Member> {
  public:
@@ -19,6 +19,7 @@ class Member : public std::enable_shared_from_this<Member> {
     int root = -1;
     std::vector<std::string> terms = {};
     Seconds silence{10};  // a job starts short of ranks after three times as long
+    std::function<std::unique_ptr<Links>(ProcessId own)> link = {};  // by default, PlaceLinks
   };
   enum class Outcome { kWaiting, kInstalled, kFinished, kTooLate };
 
@@ -50,8 +51,10 @@ class Member : public std::enable_shared_from_this<Member> {
   using Mail = std::vector<std::pair<int, Message>>;  // with each sender's rank
 
   void serve();
-  void take(const PlaceLinks::Event& event);
+  void take(const Links::Event& event);
+  void send_in_view(ProcessId peer, const Message& message);
   void publish();
+  void give_reason();
   void note_absences();
   void deliver();
   void check_hope();
@@ -60,18 +63,19 @@ class Member : public std::enable_shared_from_this<Member> {
 
   const Job job_;
   const Seconds silence_;
-  Fd wakeup_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   Membership membership_;
-  std::optional<PlaceLinks> links_;
-  std::map<ProcessId, Ballot> speaks_in_;  // the view that each peer has last accepted
+  std::unique_ptr<Links> links_;
+  std::map<ProcessId, Ballot> speaks_in_;  // the view of each peer's last messages
+  std::set<ProcessId> spoken_to_;          // in the installed one
+  std::string leaders_reason_;
   Ballot mail_of_;
   Mail mail_;                   // for that view's Control
   std::set<ProcessId> absent_;  // from that view
   std::set<ProcessId> died_;
-  Clock::time_point last_arrival_, last_hope_;
+  Clock::time_point last_arrival_, last_hope_, next_reason_;
   bool has_given_view_ = false, stopping_ = false;
 
   std::mutex delivering_;  // before mutex_, and before the Control's own

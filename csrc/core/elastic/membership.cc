@@ -1,6 +1,7 @@
 #include "core/elastic/membership.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/error.h"
 
@@ -14,15 +15,14 @@ Membership::Membership(ProcessId own, int places, int min_ranks, int root)
 }
 
 void Membership::link(ProcessId peer) {
-  cut(peer);
-  peers_[peer].reset();
-  sent_.clear();
+  unlink(peer);
+  peers_.insert(peers_.begin() + index_of(peer), {peer});
+  status_.links.set(place_of(peer));
   advance();
 }
 
 void Membership::hear(ProcessId peer, Status status) {
-  const auto found = peers_.find(peer);
-  if (found == peers_.end()) return;
+  if (!is_linked(peer)) return;
   History& own = status_.history;
   if (!own.is_foreign_to(status.history)) {
     own.merge(status.history);
@@ -30,23 +30,36 @@ void Membership::hear(ProcessId peer, Status status) {
     is_superseded_ |= has_trained_;
     if (!has_trained_) own = status.history;
   }
-  found->second = std::move(status);
-  for (const ProcessId id : own.dead) {
-    if (peers_.erase(id) > 0) cut(id);
-  }
+  status.history.keep_ballots();
+  peers_[index_of(peer)].status = std::make_shared<Status>(std::move(status));
+  for (const ProcessId id : own.dead) unlink(id);
   advance();
 }
 
 void Membership::lose(ProcessId peer) {
-  if (peers_.erase(peer) > 0) cut(peer);
+  unlink(peer);
   advance();
 }
 
+size_t Membership::index_of(ProcessId id) const {
+  const auto is_before = [](const Peer& each, int place) { return place_of(each.id) < place; };
+  return std::lower_bound(peers_.begin(), peers_.end(), place_of(id), is_before) - peers_.begin();
+}
+
+bool Membership::is_linked(ProcessId id) const {
+  const size_t at = index_of(id);
+  return at < peers_.size() && peers_[at].id == id;
+}
+
+void Membership::unlink(ProcessId peer) {
+  if (!is_linked(peer)) return;
+  peers_.erase(peers_.begin() + index_of(peer));
+  status_.links.reset(place_of(peer));
+  cut(peer);
+}
+
 void Membership::bury(ProcessId peer) {
-  const auto found = peers_.find(peer);
-  if (found != peers_.end() && found->second && status_.history.mentions(peer)) {
-    status_.history.dead.insert(peer);
-  }
+  if (status_of(peer) && status_.history.mentions(peer)) status_.history.dead.insert(peer);
   lose(peer);
 }
 
@@ -55,10 +68,11 @@ void Membership::cut(ProcessId peer) {
   is_in_view() ? void(cut_off_.insert(peer)) : turn_ready();
 }
 
-void Membership::set_time(uint64_t now, bool may_start_short) {
+bool Membership::set_time(uint64_t now, bool may_start_short) {
   now_ = now;
-  may_start_short_ = may_start_short;
+  if (std::exchange(may_start_short_, may_start_short) == may_start_short) return false;
   advance();
+  return true;
 }
 
 void Membership::get_ready() {
@@ -74,14 +88,33 @@ void Membership::finish() {
 }
 
 void Membership::leave() {
+  has_left_ = true;
   ++status_.attempt;
   if (status_.history.mentions(own_)) status_.history.dead.insert(own_);
 }
 
-std::optional<std::string> Membership::take_news() {
-  std::string bytes = status_.bytes();
-  if (bytes == sent_) return std::nullopt;
-  return sent_ = std::move(bytes);
+Membership::News Membership::take_news() {
+  const ProcessId first = status_.leader = leader();
+  const bool leads =
+      first == own_ || (status_.phase != Phase::kReady && view_.ballot.leader == own_);
+  const bool is_telling = status_.phase == Phase::kTelling;
+  status_.listens = leads || is_telling;
+  News news{status_.bytes(), {}};
+  const bool has_changed = std::exchange(sent_, news.status) != news.status;
+  const uint64_t start = status_.history.latest ? status_.history.latest->start : 0;
+  for (Peer& peer : peers_) {
+    const ProcessId id = peer.id;
+    if (!(peer.is_behind |= has_changed)) continue;
+    const bool concerns_all = leads || has_left_ || status_.history.is_finished;
+    const bool is_hub = id == first || (peer.status && peer.status->listens);
+    const bool is_misled = peer.thinks_we_listen || peer.start != start;
+    if (!concerns_all && !is_hub && !is_misled && !(is_telling && !view_.find(id))) continue;
+    news.audience.push_back(id);
+    peer.is_behind = false;
+    peer.thinks_we_listen = status_.listens;
+    peer.start = start;
+  }
+  return news;
 }
 
 void Membership::turn_ready() {
@@ -91,15 +124,13 @@ void Membership::turn_ready() {
 }
 
 void Membership::advance() {
-  status_.links.clear();
-  for (const auto& peer : peers_) status_.links.insert(status_.links.end(), peer.first);
   for (;;) {
     const auto before = std::pair(status_.phase, status_.attempt);
     if (is_in_view() || is_superseded_) return;
     if (status_.phase != Phase::kReady) {
       follow_attempt();
     } else if (!status_.history.is_finished) {
-      if (is_leader()) propose();
+      if (leader() == own_) propose();
       answer_proposal();
     }
     if (before == std::pair(status_.phase, status_.attempt)) return;
@@ -114,7 +145,7 @@ void Membership::answer_proposal() {
   });
   if (found == later.rend()) return;
   for (const View::Member& each : found->members) {
-    if (each.id != own_ && peers_.count(each.id) == 0) return turn_ready();
+    if (each.id != own_ && !is_linked(each.id)) return turn_ready();
   }
   view_ = *found;
   status_.accepted = view_.ballot;
@@ -129,7 +160,8 @@ void Membership::follow_attempt() {
     return turn_ready();
   }
   bool all_know = true, all_accept = true;
-  for (const auto& [id, status] : peers_) {
+  for (const Peer& peer : peers_) {
+    const auto [id, status] = std::pair(peer.id, peer.status.get());
     const View::Member* const member = view_.find(id);
     if (!member) {
       const bool is_apart =
@@ -154,18 +186,27 @@ void Membership::follow_attempt() {
   }
 }
 
-bool Membership::is_foreign(const std::optional<Status>& status) const {
+bool Membership::is_foreign(const Status* status) const {
   return status && status_.history.is_foreign_to(status->history);
 }
 
-bool Membership::is_leader() const {
+ProcessId Membership::leader() const {
   const std::optional<View>& latest = status_.history.latest;
-  const auto order = [&](ProcessId id) {
-    return std::pair(!latest || !latest->find(id), place_of(id));
-  };
-  return std::none_of(peers_.begin(), peers_.end(), [&](const auto& peer) {
-    return order(peer.first) < order(own_) && !is_foreign(peer.second);
-  });
+  for (size_t at = 0; latest && at < latest->members.size(); ++at) {
+    const ProcessId id = latest->members[at].id;
+    if (id == own_ || (is_linked(id) && !is_foreign(status_of(id)))) return id;
+  }
+  for (const Peer& peer : peers_) {
+    if (place_of(peer.id) > place_of(own_)) break;
+    if (!is_foreign(peer.status.get())) return peer.id;
+  }
+  return own_;
+}
+
+std::vector<ProcessId> Membership::peers() const {
+  std::vector<ProcessId> all;
+  for (const Peer& peer : peers_) all.push_back(peer.id);
+  return all;
 }
 
 bool Membership::holds_state(ProcessId id, const Status& status) const {
@@ -185,7 +226,8 @@ std::optional<Membership::Statuses> Membership::candidates() const {
   if (has_to_answer(own_, status_)) return std::nullopt;
   // If a link is cut, those with the model stay.
   std::map<std::pair<bool, int>, std::pair<ProcessId, const Status*>> ready;
-  for (const auto& [id, status] : peers_) {
+  for (const Peer& peer : peers_) {
+    const auto [id, status] = std::pair(peer.id, peer.status.get());
     if (is_foreign(status)) continue;
     if (status && status->phase == Phase::kReady && !has_to_answer(id, *status)) {
       ready[{!holds_state(id, *status), place_of(id)}] = {id, &*status};
@@ -195,11 +237,10 @@ std::optional<Membership::Statuses> Membership::candidates() const {
   }
   Statuses chosen{{place_of(own_), {own_, &status_}}};
   for (const auto& [order, next] : ready) {
-    const auto is_linked = [&next = next](const auto& entry) {
-      const auto& [id, status] = entry.second;
-      return status->links.count(next.first) > 0 && next.second->links.count(id) > 0;
+    const auto reaches = [&next = next](const auto& entry) {
+      return entry.second.second->links[place_of(next.first)] && next.second->links[entry.first];
     };
-    if (std::all_of(chosen.begin(), chosen.end(), is_linked)) chosen[order.second] = next;
+    if (std::all_of(chosen.begin(), chosen.end(), reaches)) chosen[order.second] = next;
   }
   return chosen;
 }
@@ -249,11 +290,23 @@ std::string Membership::obstacle(const Statuses& chosen) const {
               "might be going on");
 }
 
+bool Membership::has_rival(const Statuses& chosen) const {
+  std::set<ProcessId> leaders;
+  bool is_model_kept = false;
+  for (const auto& [place, process] : chosen) {
+    if (process.first == own_) continue;
+    leaders.insert(process.second->leader);
+    is_model_kept |= holds_state(process.first, *process.second);
+  }
+  return is_model_kept && status_.history.later.empty() && leaders.size() == 1 &&
+         leaders.count(own_) == 0;
+}
+
 void Membership::propose() {
   const std::optional<Statuses> chosen = candidates();
-  if (!chosen || !obstacle(*chosen).empty()) return;
+  if (!chosen || !obstacle(*chosen).empty() || has_rival(*chosen)) return;
   History& history = status_.history;
-  View view{{0, own_}, history.latest ? history.latest->start : now_, {}};
+  View view{{now_, own_}, history.latest ? history.latest->start : now_, {}};
   const auto pass = [&](const Ballot& ballot) {
     view.ballot.round = std::max(view.ballot.round, ballot.round + 1);
   };
@@ -273,25 +326,25 @@ void Membership::propose() {
 
 bool Membership::has_quit(const View::Member& member) const {
   if (member.id == own_) return false;
-  const auto found = peers_.find(member.id);
-  return cut_off_.count(member.id) > 0 || found == peers_.end() ||
-         (found->second && found->second->attempt > member.attempt);
+  const Status* const status = status_of(member.id);
+  return cut_off_.count(member.id) > 0 || !is_linked(member.id) ||
+         (status && status->attempt > member.attempt);
 }
 
 const Status* Membership::status_of(ProcessId id) const {
-  const auto peer = peers_.find(id);
-  return id == own_ ? &status_ : peer != peers_.end() && peer->second ? &*peer->second : nullptr;
+  return id == own_ ? &status_ : is_linked(id) ? peers_[index_of(id)].status.get() : nullptr;
 }
 
 bool Membership::has_applicant() const {
+  if (view_.ballot.leader != own_) return false;
   return std::any_of(peers_.begin(), peers_.end(), [this](const auto& peer) {
-    const std::optional<Status>& its = peer.second;
-    const auto is_linked = [&](const View::Member& each) {
+    const Status* const its = peer.status.get();
+    const auto reaches = [&](const View::Member& each) {
       const Status* const members = status_of(each.id);
-      return members && members->links.count(peer.first) > 0 && its->links.count(each.id) > 0;
+      return members && members->links[place_of(peer.id)] && its->links[place_of(each.id)];
     };
-    return !view_.find(peer.first) && its && its->phase == Phase::kReady && !is_foreign(its) &&
-           std::all_of(view_.members.begin(), view_.members.end(), is_linked);
+    return !view_.find(peer.id) && its && its->phase == Phase::kReady && !is_foreign(its) &&
+           std::all_of(view_.members.begin(), view_.members.end(), reaches);
   });
 }
 
@@ -299,28 +352,33 @@ std::vector<ProcessId> Membership::possible_holders() const {
   std::vector<ProcessId> holders;
   for (const View::Member& each : status_.history.latest->members) {
     const Status* const known = status_of(each.id);
-    const bool has_none = known && known->phase == Phase::kReady && !holds_state(each.id, *known);
+    const bool has_none = known && known->attempt > each.attempt && !holds_state(each.id, *known);
     if (!has_none && status_.history.dead.count(each.id) == 0) holders.push_back(each.id);
   }
   return holders;
 }
 
 std::string Membership::explain_wait() const {
-  for (const auto& [id, status] : peers_) {
+  const ProcessId first = leader();
+  for (const Peer& peer : peers_) {
+    const Status* const status = first == own_ || first == peer.id ? peer.status.get() : nullptr;
     if (status && status->phase == Phase::kInstalled && !is_foreign(status)) {
-      return text("rank ", place_of(id), " answers, but is busy");
+      return text("rank ", place_of(peer.id), " answers, but is busy");
     }
   }
+  if (first != own_) return {};
   const std::optional<Statuses> chosen = status_.phase == Phase::kReady ? candidates() : Statuses{};
   const std::string why = chosen && !chosen->empty() ? obstacle(*chosen) : "";
   return why.empty() ? "the ranks that are present cannot all reach each other" : why;
 }
 
 std::string Membership::memory() const {
-  std::string all = text(own_, ' ', may_start_short_, has_trained_, is_superseded_, sent_.empty());
-  all += status_.bytes();
-  for (const auto& [id, status] : peers_) {
-    all += text('|', id, ' ', cut_off_.count(id)) + (status ? status->bytes() : "");
+  std::string all = status_.bytes();
+  const auto add = [&](auto... numbers) { ((all += std::to_string(numbers) + ' '), ...); };
+  add(own_, may_start_short_, has_trained_, is_superseded_);
+  for (const Peer& peer : peers_) {
+    add(peer.id, cut_off_.count(peer.id), peer.is_behind, peer.thinks_we_listen, peer.start);
+    all += peer.status ? peer.status->bytes() : "|";
   }
   return all;
 }

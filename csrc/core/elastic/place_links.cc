@@ -1,5 +1,7 @@
 #include "core/elastic/place_links.h"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
 #include <sstream>
 
@@ -11,7 +13,13 @@ namespace {
 constexpr const char* kElasticPurpose = "paddle-collective elastic";
 constexpr std::chrono::seconds kMeetingTime{2};
 constexpr std::chrono::milliseconds kFirstPause{2}, kLongestPause{250};
-constexpr int kBeatsInSilence = 10;
+// What the poller reports is a linked place, or one of these.
+int tag_of_other(int fd) { return -1 - fd; }
+// Each socket is read until it has no more, and flushed when it has room again.
+constexpr uint32_t kBothWays = EPOLLIN | EPOLLOUT | EPOLLET;
+
+// Each wakes a peer, so a large job has fewer. An echo may be two beats old, and must still vouch.
+int beats_in_silence(int places) { return std::clamp(640 / places, 4, 10); }
 
 // Its lines are the endpoints, the job's id, and the terms.
 Message elastic_hello(const Job& job, ProcessId own, const std::vector<std::string>& terms) {
@@ -32,67 +40,87 @@ PlaceLinks::PlaceLinks(const Job& job, ProcessId own, const std::vector<std::str
     : job_(job),
       own_(own),
       silence_(std::chrono::duration_cast<Clock::duration>(silence)),
+      between_beats_(silence_ / beats_in_silence(job.size())),
       hello_(elastic_hello(job, own, terms)),
       endpoint_(job, resolver_, true),
-      places_(job.size()) {
+      places_(job.size()),
+      poller_([] { return epoll_create1(EPOLL_CLOEXEC); }),
+      wakeup_([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }) {
+  check_file_limit(job, 5);  // a link, two calls, and two while Gloo connects
+  checked(poller_.get(), "create an epoll");
+  watch(EPOLL_CTL_ADD, checked(wakeup_.get(), "create an eventfd"), EPOLLIN | EPOLLET,
+        tag_of_other(wakeup_.get()));
   job_.key.sign(make_nonce());  // the owner's thread could not say why that fails
   places_[job.rank].last_seen = own;
   places_[job.rank].next_call = Clock::time_point::max();
 }
 
-std::vector<pollfd> PlaceLinks::sockets() const {
-  std::vector<pollfd> all;
-  const auto add = [&](const Link& link) {
-    all.push_back({link.fd(), short(POLLIN | (link.has_unsent() ? POLLOUT : 0)), 0});
-  };
-  for (int listener : endpoint_.listeners()) all.push_back({listener, POLLIN, 0});
-  for (const Meeting& each : meetings_) add(each.handshake.link());
-  for (const Place& each : places_) {
-    if (each.link) add(*each.link);
-  }
-  return all;
+void PlaceLinks::watch(int operation, int fd, uint32_t events, int tag) {
+  epoll_event event{events, {}};
+  event.data.fd = tag;
+  epoll_ctl(poller_.get(), operation, fd, &event);
 }
 
-Clock::time_point PlaceLinks::next_timer() const {
-  auto next = std::min(next_beat_, Clock::now() + kLongestPause);
-  for (const Place& each : places_) {
-    if (!each.link) next = std::min(next, each.next_call);
-    if (each.id) next = std::min(next, each.heard + silence_);
-  }
-  return next;
+void PlaceLinks::wait() {
+  const auto time = std::max(next_timer_, Clock::now()) - Clock::now();
+  const int milliseconds = std::chrono::ceil<std::chrono::milliseconds>(time).count();
+  ready_.resize(64);
+  ready_.resize(std::max(
+      0, epoll_wait(poller_.get(), ready_.data(), ready_.size(), std::max(milliseconds, 0))));
 }
 
-std::vector<PlaceLinks::Event> PlaceLinks::serve(const std::vector<pollfd>& polled) {
-  std::set<int> ready;
-  for (const pollfd& each : polled) {
-    if (each.revents != 0) ready.insert(each.fd);
-  }
-  if (!endpoint_.is_settled()) endpoint_.update();
+void PlaceLinks::wake() { eventfd_write(wakeup_.get(), 1); }
+
+std::vector<Links::Event> PlaceLinks::serve() {
   const auto now = Clock::now();
-  const bool beats = now >= next_beat_;
-  if (beats) next_beat_ = now + silence_ / kBeatsInSilence;
-  for (Place& each : places_) {
-    // After a pause of this process, what has come meanwhile counts.
-    const auto is_overdue = [&] { return each.id && now >= each.heard + silence_; };
-    if (each.link && (ready.count(each.link->fd()) > 0 || is_overdue())) read(each);
-    if (is_overdue()) forget(each, false);
-    if (each.link && beats) beat(each);
+  std::set<int> others;
+  for (const epoll_event& each : ready_) {
+    if (const int tag = each.data.fd; tag < 0) {
+      others.insert(tag_of_other(tag));
+    } else if (places_[tag].link) {
+      read(places_[tag]);
+    }
   }
-  for (int listener : endpoint_.listeners()) {
-    if (ready.count(listener) > 0) admit(listener);
+  for (int listener : others.empty() ? std::vector<int>() : endpoint_.listeners()) {
+    if (others.count(listener) > 0) admit(listener);
   }
   meetings_.remove_if([&](Meeting& each) {
-    const bool is_late = now > each.began + kMeetingTime;
-    const bool is_over = (ready.count(each.handshake.link().fd()) > 0 && advance(each)) || is_late;
+    const bool is_late = now > each.began + std::max<Clock::duration>(kMeetingTime, silence_ / 2);
+    const int fd = each.handshake.link().fd();
+    const bool is_over = (others.count(fd) > 0 && advance(each)) || is_late;
     if (is_over && each.called >= 0) {
       note_answer(each.called, each.address, each.handshake.link().error() == ECONNREFUSED);
     }
     return is_over;
   });
-  for (int place = 0; place < job_.size(); ++place) {
-    if (!places_[place].link && now >= places_[place].next_call) call(place);
-  }
+  if (now >= next_timer_) keep_time(now);
   return std::exchange(events_, {});
+}
+
+void PlaceLinks::keep_time(Clock::time_point now) {
+  if (!endpoint_.is_settled()) endpoint_.update();
+  for (int each : endpoint_.listeners()) watch(EPOLL_CTL_ADD, each, EPOLLIN, tag_of_other(each));
+  const bool beats = now >= next_beat_;
+  if (beats) next_beat_ = now + between_beats_;
+  auto next = std::min(next_beat_, now + kLongestPause);
+  for (int place = 0; place < job_.size(); ++place) {
+    Place& each = places_[place];
+    // After a pause of this process, what has come meanwhile counts.
+    const auto is_overdue = [&] { return each.id && now >= each.heard + silence_; };
+    if (each.link && is_overdue()) read(each);
+    if (is_overdue()) forget(each, false);
+    if (each.link && beats) beat(each);
+    if (!each.link && now >= each.next_call) call(place);
+    if (!each.link) next = std::min(next, each.next_call);
+    if (each.id) next = std::min(next, each.heard + silence_);
+  }
+  next_timer_ = next;
+}
+
+void PlaceLinks::begin(Meeting meeting) {
+  const int fd = meeting.handshake.link().fd();
+  watch(EPOLL_CTL_ADD, fd, kBothWays, tag_of_other(fd));
+  meetings_.push_back(std::move(meeting));
 }
 
 void PlaceLinks::admit(int listener) {
@@ -106,8 +134,7 @@ void PlaceLinks::admit(int listener) {
       if (idle == meetings_.end()) continue;
       meetings_.erase(idle);
     }
-    meetings_.push_back(
-        {Handshake::answer(job_.key, kElasticPurpose, std::move(fd)), Clock::now(), -1});
+    begin({Handshake::answer(job_.key, kElasticPurpose, std::move(fd)), Clock::now(), -1});
   }
 }
 
@@ -125,8 +152,8 @@ void PlaceLinks::call(int place) {
       continue;
     }
     own.called.insert(address);
-    meetings_.push_back({Handshake::call(job_.key, kElasticPurpose, std::move(fd), to),
-                         Clock::now(), place, address});
+    begin({Handshake::call(job_.key, kElasticPurpose, std::move(fd), to), Clock::now(), place,
+           address});
   }
 }
 
@@ -195,11 +222,12 @@ void PlaceLinks::meet(Meeting& meeting, ProcessId id) {
   own.is_empty = false;
   own.refusing.clear();
   if ((meeting.called >= 0) != (place < job_.rank)) {
-    if (meeting.called < 0) own.next_call = {};
+    if (meeting.called < 0) next_timer_ = own.next_call = {};
     return;
   }
   own.link.emplace(std::move(meeting.handshake.link()));
   own.link->read_ahead();
+  watch(EPOLL_CTL_MOD, own.link->fd(), kBothWays, place);
   own.id = id;
   own.heard = Clock::now();
   own.vouched = meeting.began;
@@ -231,7 +259,7 @@ void PlaceLinks::beat(Place& place) {
 void PlaceLinks::hang_up(Place& place) {
   place.link.reset();
   place.refusing.clear();
-  place.next_call = {};
+  next_timer_ = place.next_call = {};
   place.pause = {};
   events_.push_back({Event::Kind::kEnded, place.id});
 }
@@ -249,10 +277,6 @@ void PlaceLinks::send(ProcessId peer, const Message& message) {
   Link& link = *places_[place_of(peer)].link;
   link.queue(message);
   link.flush();
-}
-
-void PlaceLinks::send_to_all(const Message& message) {
-  for (const Place& each : places_) send(each.id, message);
 }
 
 bool PlaceLinks::has_unsent() const {

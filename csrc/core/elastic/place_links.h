@@ -1,13 +1,13 @@
 #pragma once
 
-#include <poll.h>
+#include <sys/epoll.h>
 
 #include <list>
 
 #include "core/base/clock.h"
 #include "core/control/endpoint.h"
 #include "core/control/handshake.h"
-#include "core/elastic/status.h"
+#include "core/elastic/links.h"
 
 namespace pdc {
 
@@ -18,34 +18,23 @@ namespace pdc {
 // A peer is lost after a time of silence, and never sooner, even if its connection ends. Heartbeats
 // echo each other, so a process knows until when its peer cannot have lost it. If the peer's host
 // says before then that the process is gone, it is buried instead.
-class PlaceLinks {
+class PlaceLinks : public Links {
  public:
-  struct Event {
-    enum class Kind { kLinked, kMessage, kEnded, kLost, kBuried } kind;
-    ProcessId peer;
-    Message message = {};
-  };
-
   // `terms` are the lines on which linked processes agree. The job must outlive it.
   PlaceLinks(const Job& job, ProcessId own, const std::vector<std::string>& terms, Seconds silence);
 
-  // When one of these is ready, or at that time, serve() has work.
-  std::vector<pollfd> sockets() const;
-  Clock::time_point next_timer() const;
-  std::vector<Event> serve(const std::vector<pollfd>& polled);
+  void wait() override;
+  void wake() override;
+  std::vector<Event> serve() override;
 
-  // Lost unless the peer is connected.
-  void send(ProcessId peer, const Message& message);
-  void send_to_all(const Message& message);
-  bool has_unsent() const;
-  bool is_connected(ProcessId peer) const;
-  // Whether its place is empty, or another's.
-  bool is_gone(ProcessId id) const;
+  void send(ProcessId peer, const Message& message) override;
+  bool has_unsent() const override;
+  bool is_connected(ProcessId peer) const override;
+  bool is_gone(ProcessId id) const override;
 
-  std::vector<std::string> own_addresses() const { return endpoint_.addresses(proven_); }
-  // Why a process with another key was turned away, and one with other terms; or nothing.
-  const std::string& refusal() const { return refusal_; }
-  const std::string& difference() const { return difference_; }
+  std::vector<std::string> own_addresses() const override { return endpoint_.addresses(proven_); }
+  std::string refusal() const override { return refusal_; }
+  std::string difference() const override { return difference_; }
 
  private:
   struct Place {
@@ -66,6 +55,9 @@ class PlaceLinks {
     std::string address = {};
   };
 
+  void watch(int operation, int fd, uint32_t events, int tag);
+  void keep_time(Clock::time_point now);
+  void begin(Meeting meeting);
   void admit(int listener);
   void call(int place);
   void note_answer(int place, const std::string& address, bool is_refusal);
@@ -80,14 +72,16 @@ class PlaceLinks {
 
   const Job& job_;
   const ProcessId own_;
-  const Clock::duration silence_;
+  const Clock::duration silence_, between_beats_;
   const Message hello_;
   Resolver resolver_;
   Endpoint endpoint_;
   std::vector<Place> places_;
   std::list<Meeting> meetings_;
   std::set<std::string> proven_;  // own addresses over which other hosts have connected
-  Clock::time_point next_beat_;
+  Fd poller_, wakeup_;
+  std::vector<epoll_event> ready_;
+  Clock::time_point next_beat_, next_timer_;
   std::string refusal_, difference_;
   std::vector<Event> events_;
 };

@@ -6,6 +6,8 @@
 namespace pdc {
 namespace {
 
+constexpr std::bitset<kMostPlaces> kOneWord{UINT64_MAX};
+
 struct WordWriter {
   std::string bytes;
 
@@ -18,6 +20,9 @@ struct WordWriter {
   void list(const List& items, Each each) {
     word(items.size());
     for (const auto& item : items) each(item);
+  }
+  void bits(const std::bitset<kMostPlaces>& set) {
+    for (size_t at = 0; at < set.size(); at += 64) word((set >> at & kOneWord).to_ullong());
   }
   template <typename Each>
   void maybe(const std::optional<View>& view, Each each) {
@@ -50,6 +55,9 @@ struct WordReader {
       items.insert(items.end(), std::move(item));
     }
   }
+  void bits(std::bitset<kMostPlaces>& set) {
+    for (size_t at = 0; at < set.size(); at += 64) set |= std::bitset<kMostPlaces>(next()) << at;
+  }
   template <typename Each>
   void maybe(std::optional<View>& view, Each each) {
     if (next()) each(view.emplace());
@@ -65,7 +73,8 @@ void walk_status(Words& words, AnyStatus& status) {
   };
   all(status.phase, status.attempt, status.accepted.round, status.accepted.leader);
   all(status.state_of.round, status.state_of.leader, status.root, status.history.is_finished);
-  words.list(status.links, all);
+  all(status.leader, status.listens);
+  words.bits(status.links);
   words.maybe(status.history.latest, walk_view);
   words.list(status.history.later, walk_view);
   words.list(status.history.dead, all);
@@ -116,6 +125,12 @@ void History::merge(const History& other) {
   for (const ProcessId id : other.dead) {
     if (mentions(id)) dead.insert(id);
   }
+}
+
+void History::keep_ballots() {
+  if (latest) latest->members = std::vector<View::Member>();
+  for (View& each : later) each.members = std::vector<View::Member>();
+  dead.clear();
 }
 
 std::string Status::bytes() const {

@@ -1,6 +1,7 @@
-// What the processes of an elastic job tell each other. Each sends all of it, whenever it changes.
+// What the processes of an elastic job tell each other. A status is always sent whole.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <set>
@@ -20,7 +21,7 @@ inline int place_of(ProcessId id) { return id % kMostPlaces; }
 
 // Orders the views of a job.
 struct Ballot {
-  uint64_t round = 0;
+  uint64_t round = 0;  // no less than the time of the proposal
   ProcessId leader = 0;
 
   auto key() const { return std::tie(round, leader); }
@@ -57,6 +58,8 @@ struct History {
   bool is_foreign_to(const History& other) const;
   void merge(const History& other);
   void commit(const View& view);
+  // Leaves only what tells which views it has.
+  void keep_ballots();
 };
 
 struct Status {
@@ -73,7 +76,9 @@ struct Status {
   Ballot accepted;       // the last
   Ballot state_of;       // the last view in which it has had the model
   int root = -1;         // the place whose values the script wants the job to start with
-  std::set<ProcessId> links;
+  ProcessId leader = 0;  // as it thinks
+  bool listens = false;  // it wants to hear of every change
+  std::bitset<kMostPlaces> links;
   History history;
 
   std::string bytes() const;

@@ -64,8 +64,9 @@ HostGroup join_team(const std::string& key, const Job& job, Seconds timeout,
   for (const int64_t handle : plan.handles) {
     if (const auto open = open_under(handle)) open->replica->steps().report_abandoned();
   }
-  const auto team = std::make_shared<Team>(control_for(job),
-                                           options_of(spec, timeout, std::move(connect)), threads);
+  Communicator::Options options = options_of(spec, timeout, std::move(connect));
+  options.is_recorded = spec["min_ranks"].is_none();  // such a rank is alone until its first view
+  const auto team = std::make_shared<Team>(control_for(job), options, threads);
   Plans()->by_key[key].team = team;
   return {team, thread};
 }

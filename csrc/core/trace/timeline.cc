@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "core/base/clock.h"
@@ -30,19 +31,27 @@ std::string Timeline::folder_from_environment() {
   return folder ? folder : "";
 }
 
-Timeline::Timeline(const std::string& folder, const Job& job, uint64_t run, size_t part_bytes)
-    : stem_(std::filesystem::absolute(folder) / text("run-", run, ".rank-", job.rank)),
-      rank_(job.rank),
+Timeline::Timeline(const std::string& folder, const Job& job, uint64_t run, const Job* whole,
+                   size_t part_bytes)
+    : rank_(whole ? whole->rank : job.rank),
+      stem_(std::filesystem::absolute(folder) / text("run-", run, ".rank-", rank_, ".part-")),
       part_bytes_(part_bytes) {
-  const std::string begin = text(R"({"ph":"M","pid":)", rank_, R"(,"tid":0,"name":)");
+  const std::string name = (whole ? *whole : job).name(rank_);
+  std::string members;
+  for (int place = 0; whole && place < whole->size(); ++place) {
+    if (std::count(job.endpoints.begin(), job.endpoints.end(), whole->endpoints[place]) == 0)
+      continue;
+    members += text(members.empty() ? "" : ",", place);
+  }
   declared_[0] =
-      text(begin, R"("paddle_collective","args":{"version":)", kVersion, R"(,"ranks":)", job.size(),
-           "}},\n", begin, R"("process_name","args":{"name":)", quoted(job.name(rank_)), "}},\n");
+      about("paddle_collective", text(R"("version":)", kVersion, R"(,"ranks":)", job.size(),
+                                      whole ? R"(,"members":[)" + members + "]" : "")) +
+      about("process_name", R"("name":)" + quoted(name));
   std::error_code ignored;  // opening the file gives the reason
   std::filesystem::create_directories(folder, ignored);
   if (begin_part()) return;
-  throw CommunicationError(text(job.name(rank_), " cannot write its timeline to ", folder, ": ",
-                                errno_text(), ". Set ", kTimelineVariable,
+  throw CommunicationError(text(name, " cannot write its timeline to ", folder, ": ", errno_text(),
+                                ". Set ", kTimelineVariable,
                                 " to a folder that it can write to, or unset it."));
 }
 
@@ -62,7 +71,28 @@ std::string Timeline::quoted(std::string_view words) {
   return json + '"';
 }
 
-std::string Timeline::path_of(int part) const { return text(stem_, ".part-", part, ".json"); }
+std::string Timeline::path_of(int part) const { return text(stem_, part, ".json"); }
+
+std::string Timeline::about(const char* name, const std::string& arguments) const {
+  return text(R"({"ph":"M","pid":)", rank_, R"(,"tid":0,"name":")", name, R"(","args":{)",
+              arguments, "}},\n");
+}
+
+void Timeline::remove(const std::string& stem) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  for (const auto& file : fs::directory_iterator(fs::path(stem).parent_path(), ignored)) {
+    if (file.path().string().rfind(stem, 0) == 0) fs::remove(file, ignored);
+  }
+}
+
+void Timeline::note_change(const std::string& words) {
+  const std::string event = about("change", R"("text":)" + quoted(words));
+  std::lock_guard lock(mutex_);
+  declared_[0] += event;
+  unwritten_ += event;
+  flush_locked();
+}
 
 bool Timeline::begin_part() {
   if (++part_ >= 2) unlink(path_of(part_ - 2).c_str());

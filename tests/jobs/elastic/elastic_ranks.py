@@ -1,8 +1,11 @@
 """An elastic training script, and the same in one process on the whole batch."""
 
+import gc
 import os
+import re
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +13,7 @@ import dygraph
 import models
 import numpy as np
 import paddle
+from faults.seeds import enter_host
 from paddle import nn, optimizer
 from paddle.optimizer import lr
 from training import Training, bits, outcome, own_rank
@@ -19,6 +23,7 @@ from paddle_collective.ops._core import RunOutcome
 from paddle_collective.transpiler import (
     GradAllReduce,
     LocalSGD,
+    OneBit,
     TopK,
     broadcast_parameters,
     elastic,
@@ -27,7 +32,7 @@ from paddle_collective.transpiler import (
     synchronize,
 )
 from paddle_collective.transpiler.runtime import plans
-from paddle_collective.transpiler.runtime.elastic import loop
+from paddle_collective.transpiler.runtime.elastic import copying, loop, recovery
 
 ROWS = 13  # so that shares are unequal
 
@@ -52,6 +57,18 @@ KINDS = {
     "statistics": (with_statistics, adam, GradAllReduce, {}),
     "int8": ("mlp", scheduled, GradAllReduce, {"compression": "int8"}),
     "topk": ("mlp", adam, GradAllReduce, {"compression": TopK(0.1, warmup_steps=2)}),
+    "topk momentum": (
+        "mlp",
+        scheduled,
+        GradAllReduce,
+        {"compression": TopK(0.05, warmup_steps=2), "bucket_bytes": 1024},
+    ),
+    "onebit momentum": (
+        "mlp",
+        scheduled,
+        GradAllReduce,
+        {"compression": OneBit(warmup_steps=2), "bucket_bytes": 1024},
+    ),
     "powersgd": ("mlp", adam, GradAllReduce, {"compression": "powersgd"}),
     "local": ("mlp", scheduled, LocalSGD, {"k_steps": 4, "outer_lr": 0.7, "outer_momentum": 0.5}),
     "local int8": ("mlp", scheduled, LocalSGD, {"k_steps": 4, "compression": "int8"}),
@@ -145,6 +162,44 @@ def _progress(place, files={}):  # noqa: B006
     return files.get(place) or files.setdefault(
         place, os.open(f"at.{place}", os.O_CREAT | os.O_RDWR)
     )
+
+
+def with_traps(namespaces=(), **arguments):
+    """A file `trap.PHASE.PLACE` has a signal, which that rank sends itself when it comes there."""
+    if namespaces:
+        enter_host(namespaces[own_rank()])
+
+    def trapped(phase, function):
+        def run(*given):
+            with suppress(FileNotFoundError):
+                number = int((trap := Path(f"trap.{phase}.{own_rank()}")).read_text())
+                trap.unlink()
+                os.kill(os.getpid(), number)
+            return function(*given)
+
+        return run
+
+    recovery.Recovery._catch_up = trapped("regroup", recovery.Recovery._catch_up)
+    copying.broadcast_between_steps = trapped("hand-over", copying.broadcast_between_steps)
+    os.fsync = trapped("save", os.fsync)
+    return train(**arguments)
+
+
+def regrouping(kind, times):
+    """After every round. Gives what the process holds after the first 60, and at the end."""
+    model, usage, views = Static(kind, 1), [], []
+    prepare_run, regroup = loop.prepare_run, recovery.Recovery.regroup
+    loop.prepare_run = lambda handle, mode, _: prepare_run(handle, mode, True)
+    recovery.Recovery.regroup = lambda *given: views.append(None) or regroup(*given)
+    for step in elastic(model.plan, 10**9, **model.where):
+        model.step([step], slice(model.plan.rank, None, model.plan.size))
+        if len(views) == 60 + times * len(usage):
+            gc.collect()
+            status = dict(re.findall(r"(\w+):\s+(\d+)", Path("/proc/self/status").read_text()))
+            held = {name: int(status[name]) for name in ("VmRSS", "Threads")}
+            usage.append(held | {"files": len(os.listdir("/proc/self/fd"))})
+        if len(views) > 60 + times and not model.plan.void:
+            return usage
 
 
 def missing_a_round(**arguments):

@@ -2,18 +2,22 @@
 
 import os
 import pickle
-import random
 import re
-import time
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import numpy as np
 import pytest
-from harness import assert_is_gone, run, shared_memory
+from harness import run
 from supervision import SILENCE, ElasticJob
 from training import ON_PAPER, Training, bits
 
-from paddle_collective.transpiler import GradAllReduce, TranspileError
+from paddle_collective.tools.__main__ import main
+from paddle_collective.transpiler import (
+    GradAllReduce,
+    MultiThread,
+    ShardedOptimizer,
+    TranspileError,
+)
 
 ONE_HOST, APART, MIXED = (1, 1, 1), (1, 2, 3), (1, 2, 1, 2)
 slow = pytest.mark.exhaustive
@@ -47,7 +51,11 @@ def test_survivors_go_on_down_to_one(tmp_path, kind, hosts, paddle):
     [
         ("topk", MIXED),
         ("local", ONE_HOST),
-        *(pytest.param(kind, APART, marks=slow) for kind in ("int8", "powersgd", "local int8")),
+        ("topk momentum", ONE_HOST),
+        *(
+            pytest.param(kind, APART, marks=slow)
+            for kind in ("int8", "onebit momentum", "powersgd", "local int8")
+        ),
     ],
 )
 def test_inexact_ones_learn_on_and_stay_identical(tmp_path, kind, hosts):
@@ -122,6 +130,37 @@ def test_one_of_two_does_not_outlast_the_others_silence(tmp_path):
         assert "for a group: 1 of 2 ranks is present, but no majority" in job.log(0)
 
 
+def test_the_report_shows_each_change_and_calls_ranks_by_their_places(tmp_path, capsys):
+    env, signals = (
+        {"PADDLE_COLLECTIVE_TIMELINE": "timeline"},
+        [(0, 5, int(SIGKILL)), (2, 9, int(SIGTERM))],
+    )
+    with ElasticJob(tmp_path, MIXED, env=env, steps=40, signals=signals) as job:
+        job.check_end([1, 3], 40)
+    main(["report", str(tmp_path / "timeline")])
+    changes = re.findall(r"rank \d \(.* go on from step \d+, after", job.log(3))
+    assert len(changes) == 2
+    for text in (capsys.readouterr().out, (tmp_path / "timeline/report.html").read_text()):
+        assert all(each in text for each in changes) and "no file here" not in text
+        assert "Job of 2 ranks, regrouped" in text and "The folder has 3 runs" in text
+        assert re.search("slowest rank is rank [13],", text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "times"),
+    [("plain", 40), *(pytest.param(kind, 500, marks=slow) for kind in ("plain", "topk", "local"))],
+)
+def test_regroups_leave_nothing_behind(tmp_path, kind, times):
+    env = {"PADDLE_COLLECTIVE_TIMELINE": "timeline"}
+    for before, after in run(
+        tmp_path, "elastic.regrouping", (1, 2, 1), env=env, kind=kind, times=times
+    ):
+        print(before, after)
+        assert after["VmRSS"] < before["VmRSS"] + 2048
+        assert after["Threads"] <= before["Threads"] and after["files"] <= before["files"]
+    assert len(os.listdir(tmp_path / "timeline")) == 3 * 8
+
+
 def test_a_job_starts_with_most_ranks_and_turns_away_another_model(tmp_path):
     with ElasticJob(tmp_path, ONE_HOST, "elastic.with_another_model", absent=[2]) as job:
         job.await_training([0, 1])
@@ -159,48 +198,10 @@ def test_what_a_newcomer_could_not_repeat_is_refused(tmp_path):
         ({"min_ranks": 3}, "needs from 3 to 256 ranks, and this one has 2"),
         ({"min_ranks": 0}, "min_ranks must be a whole number from 1 to 256"),
         ({"min_ranks": 1, "backend": "paddle"}, "min_ranks cannot serve the backend paddle"),
-        ({"min_ranks": 1, "compression": "topk"}, "cannot serve Momentum with compression='topk'"),
+        ({"min_ranks": 1, "rewriter": ShardedOptimizer}, "cannot serve ShardedOptimizer"),
+        ({"min_ranks": 1, "rewriter": MultiThread}, "cannot serve MultiThread"),
     ],
 )
 def test_what_is_not_served_is_refused_by_name(options, words):
     with pytest.raises(TranspileError, match=words):
-        Training().transpile(ON_PAPER, rewriter=GradAllReduce, **options)
-
-
-SEEDS = [pytest.param(seed, marks=[slow] * (seed > 1)) for seed in range(40)]
-KINDS = ["plain", "accumulating", "unfused", "plain", "local", "compiled", "int8", "plain"]
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_seeded_faults(tmp_path, seed):
-    """They come at any time: in a step, a save, a regroup or a hand-over."""
-    draw = random.Random(seed)
-    size, spread, memory = draw.randint(3, 6), draw.choice([1, 2, 6]), set()
-    hosts, places = [1 + place % spread for place in range(size)], range(size)
-    options = {"kind": KINDS[seed % len(KINDS)], "min_ranks": 1, "save_every": draw.choice([0, 12])}
-    with ElasticJob(tmp_path, hosts, **options) as job:
-        for _ in range(3):
-            job.await_training(places)
-            memory |= shared_memory(job.processes[0].pid)
-            hit = {
-                place: draw.choice([SIGKILL, SIGKILL, SIGKILL, SIGTERM, SIGSTOP])
-                for place in draw.sample(places, draw.choice([1, 2]) if size > 4 else 1)
-            }
-            for place, number in hit.items():
-                time.sleep(draw.choice([0, draw.random() / 50]))
-                job.processes[place].send_signal(number)
-            if draw.random() < 0.7:
-                job.await_training([each for each in places if each not in hit])
-            for place, number in hit.items():
-                if number == SIGSTOP and draw.random() < 0.6:
-                    job.processes[place].send_signal(SIGCONT)
-                    continue
-                job.kill(place)
-                job.start(place)
-                if draw.random() < 0.3:  # as it is being taken in
-                    time.sleep(draw.random())
-                    job.kill(place)
-                    job.start(place)
-        job.await_training(places)
-        job.check_end(places, job.end_soon())
-    assert_is_gone(memory)
+        Training().transpile(ON_PAPER, **{"rewriter": GradAllReduce} | options)

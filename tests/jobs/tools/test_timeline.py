@@ -141,9 +141,9 @@ def test_what_is_no_timeline_is_refused_by_name(tmp_path):
     assert re.search("1 of the ranks have no file.*change.Add the missing", report(tmp_path).text)
     assert "is a file. Give -o the folder" in refusal("-o", first)
     (tmp_path / first).write_text(
-        (tmp_path / first).read_text().replace('version":1', 'version":2')
+        (tmp_path / first).read_text().replace('version":1', 'version":3')
     )
-    assert "has version 2 of the format" in refusal()
+    assert "has version 3 of the format" in refusal()
 
 
 @given(st.data())

@@ -22,7 +22,7 @@ from ...rewrite.emitter import Emitter
 from ...rewrite.paddle_emitter import PaddleEmitter
 from ...runtime.hooks import Hooks
 from ...runtime.plan import Plan
-from ..collective import MAX_COUNT, Collective, choose_min_ranks
+from ..collective import MAX_COUNT, Collective
 from .momentum_first import (
     Rule,
     has_momentum,
@@ -55,11 +55,6 @@ class AllReduceSpec(SharingSpec):
     @property
     def residuals_are_scaled(self) -> bool:
         return not self.updated_by and super().residuals_are_scaled
-
-    @property
-    def obstacle_to_elastic(self) -> str | None:
-        codec = self.codec if self.updated_by else None
-        return f"Momentum with compression={codec.name!r}" if codec else None
 
     def shape_in_codec(self, name: str) -> Shape:
         shape, rule = super().shape_in_codec(name), self.updated_by.get(name)
@@ -121,11 +116,10 @@ class GradAllReduce(Collective):
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(nrings, backend=backend, timeout=timeout)
+        super().__init__(nrings, min_ranks=min_ranks, backend=backend, timeout=timeout)
         self.compression = choose_compression(compression)
         with checking_arguments():
             self.accumulate_steps = whole_number("accumulate_steps", accumulate_steps, 1, MAX_COUNT)
-            self.min_ranks = choose_min_ranks(min_ranks)
             self.sync_batch_norm = switch("sync_batch_norm", sync_batch_norm)
             if bucket_bytes is not None:
                 bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 1, 2**63 - 1)

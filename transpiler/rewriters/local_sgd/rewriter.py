@@ -13,7 +13,7 @@ from ...plan.state import Placement, Resize
 from ...rewrite.editor import Editor
 from ...rewrite.emitter import Emitter
 from ...rewrite.paddle_emitter import PaddleEmitter
-from ..collective import MAX_COUNT, Collective, choose_min_ranks
+from ..collective import MAX_COUNT, Collective
 from .hooks import LocalSgdHooks
 from .spec import SNAPSHOT, VELOCITY, LocalSgdSpec
 from .with_paddle_ops import average_when_due
@@ -54,10 +54,9 @@ class LocalSGD(Collective):
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(nrings, backend=backend, timeout=timeout)
+        super().__init__(nrings, min_ranks=min_ranks, backend=backend, timeout=timeout)
         self.compression = choose_compression(compression)
         with checking_arguments():
-            self.min_ranks = choose_min_ranks(min_ranks)
             self.k_steps = whole_number("k_steps", k_steps, 1, MAX_COUNT)
             self.begin_step = whole_number("begin_step", begin_step, 0, MAX_COUNT)
             self.outer_lr = real_number(

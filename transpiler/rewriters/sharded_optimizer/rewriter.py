@@ -31,6 +31,7 @@ class ShardedOptimizer(Collective):
 
     Args:
         offload_dir: A folder on a fast local disk, in which to keep that state and not in memory.
+        min_ranks: Refused: a rank's part of the state would be lost with it.
         accumulate_steps, sync_batch_norm, backend, timeout: As for `GradAllReduce`.
     """
 
@@ -44,10 +45,11 @@ class ShardedOptimizer(Collective):
         offload_dir: str | os.PathLike[str] | None = None,
         accumulate_steps: int = 1,
         sync_batch_norm: bool = False,
+        min_ranks: int | None = None,
         backend: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(2, backend=backend, timeout=timeout)
+        super().__init__(2, min_ranks=min_ranks, backend=backend, timeout=timeout)
         with checking_arguments():
             self.accumulate_steps = whole_number("accumulate_steps", accumulate_steps, 1, MAX_COUNT)
             self.sync_batch_norm = switch("sync_batch_norm", sync_batch_norm)

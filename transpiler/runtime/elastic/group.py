@@ -12,7 +12,7 @@ from ..plan import Plan
 from .places import Places
 
 _SECONDS_BETWEEN_WARNINGS = 30
-_SECONDS_TO_HEAR_OF_A_DEATH = 2
+_MOST_TRIES = 5  # of the same members, with no step between
 
 
 class Member(NamedTuple):
@@ -28,6 +28,7 @@ class Group:
         self._reported: list[Member] = []
         self._died: set[int] = set()  # of those
         self._since: float | None = None  # when the change began that is not yet reported
+        self.tries = 0
         cluster, spec, silence = places.cluster, places.spec, settings.choose_silence()
         terms = [*spec.terms, f"hosts {spec.backend.hosts}", f"{settings.SILENCE}={silence}"]
         where = cluster.rank, list(cluster.endpoints), cluster.job_id
@@ -42,7 +43,7 @@ class Group:
         self._since = self._since or time.monotonic()
         while self._await_view(while_waiting):
             plan = self._plan
-            self.members = [Member(*each) for each in self.own.members()]
+            self._take_members([Member(*each) for each in self.own.members()])
             self._died |= {each.id for each in self._reported if self.own.has_died(each.id)}
             places = [each.place for each in self.members]
             plan.cluster, plan.spec = self._places.of_members(plan.spec, places)
@@ -52,7 +53,7 @@ class Group:
                 self.own.connect(self.handle, plan.timeout)
                 return True
             except RuntimeError:
-                if not self._is_about_a_member():
+                if not self.own.is_cut_short():
                     raise
         return False
 
@@ -77,12 +78,14 @@ class Group:
             raise SystemExit(0)
         return outcome is Regrouping.INSTALLED
 
-    def _is_about_a_member(self) -> bool:
-        """A dead rank's socket may refuse a call before its death is known."""
-        deadline = time.monotonic() + _SECONDS_TO_HEAR_OF_A_DEATH
-        while not self.own.is_broken() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return self.own.is_broken() or self.own.is_cut_short()
+    def _take_members(self, members: list[Member]) -> None:
+        are_same = [each.id for each in members] == [each.id for each in self.members]
+        self.members, self.tries = members, self.tries * are_same + 1
+        if self.tries > _MOST_TRIES:
+            raise CommunicationError(
+                f"the same {len(members)} ranks have failed {_MOST_TRIES} times in a row to make a "
+                f"step. The last cause: {self.own.why_view_ended()} See the other ranks' logs too."
+            )
 
     def report(self, step: int, was_planned: bool) -> None:
         """One line for all that has changed since the last."""
@@ -99,8 +102,11 @@ class Group:
         if before or step or len(now) < len(endpoints):
             what = what or ("a connection was lost" if before else "this rank begins")
             seconds = time.monotonic() - (self._since or 0)
-            say(
+            line = (
                 f"{what}. {len(now)} of {len(endpoints)} ranks go on from step {step}, after "
                 f"{seconds:.2f} s."
             )
+            say(line)
+            if before:
+                self.own.note_change(line)
         self._reported, self._died, self._since = self.members, set(), None

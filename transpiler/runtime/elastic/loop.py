@@ -250,6 +250,7 @@ class _Loop:
             at.runs += 1
             if outcome is not RunOutcome.NO_ROUND:
                 at.rounds, at.is_overdue, self._has_met = at.rounds + 1, False, True
+                self._group.tries = 0
                 self._change_is_due = outcome is RunOutcome.ROUND_BEFORE_CHANGE
 
     def call_together(self, action: Callable[[], None], saving: Any) -> None:

@@ -91,7 +91,11 @@ void MomentumFirst::wait_raw(Operands& operands, int bucket) {
 void MomentumFirst::wait_late(Operands& operands, int bucket) {
   if (!updates_now()) return;
   Update& update = updates_.at(bucket);
-  compressor_->wait(bucket);
+  // In an elastic job any of them might make the run void.
+  for (int each = 0; each < int(updates_.size()); ++each) {
+    const bool is_needed = rounds_.is_elastic() && !updates_[each].gradients.empty();
+    if (each == bucket || is_needed) compressor_->wait(each);
+  }
   update.kernel->apply(std::exchange(update.gradients, {}),
                        operands.slice(update.rules.size(), operands.size()));
   operands.take_back(bucket);
