@@ -61,6 +61,7 @@ class ElasticJob(Job):
         found = [pickle.loads((self.folder / f"result.{each}").read_bytes()) for each in places]
         for each in found:  # every step has counted once
             assert each["state"] == {"steps": steps, "sum": sum(range(steps))}, self.logs()
+            assert "local" in self.kind or each.get("codec steps", steps) == steps
         assert_identical([each["synchronized"] for each in found])
         if self.kind in IS_EXACT:
             assert error(found[0]["weights"], oracle(self.kind, steps, self.paddle)) < 1e-9

@@ -31,6 +31,7 @@ from paddle_collective.transpiler import (
     save_checkpoint,
     synchronize,
 )
+from paddle_collective.transpiler.rewrite.emitter import CODEC_STEPS_KEY
 from paddle_collective.transpiler.runtime import plans
 from paddle_collective.transpiler.runtime.elastic import copying, loop, recovery
 
@@ -153,6 +154,8 @@ def train(kind="plain", min_ranks=2, steps=10**9, save_every=0, signals=(), paus
             save_checkpoint(plan, "saved", state, **model.where)
         time.sleep(pause)
     found = {"weights": model.weights(), "state": state, "losses": losses, "voids": voids}
+    if plan.spec.codec:
+        found["codec steps"] = model.own.get(f"{plan.key}{CODEC_STEPS_KEY}").item()
     if steps == state["steps"]:
         synchronize(plan, **model.where)
     return found | {"synchronized": model.weights()}

@@ -154,6 +154,7 @@ class _Loop:
         self._must_regroup = True
 
     def _complete_group(self) -> None:
+        prepare_run(self._group.handle, RunMode.USUAL, False)  # its ops must not be void
         self._recovery.complete()
         if self._repeats:
             self._mark.set(self._at)
