@@ -115,6 +115,8 @@ TEST(a_death_counts_only_with_all_that_the_dead_had_accepted) {
   }
 }
 
+TEST(a_job_of_one_place_starts_at_once) { CHECK(World(1, 1).trainers().size() == 1); }
+
 TEST(halves_wait_for_each_other_and_go_on_together) {
   World world(4, 1);
   for (const auto kind : {Move::kCut, Move::kMend}) {

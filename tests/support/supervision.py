@@ -48,8 +48,8 @@ class ElasticJob(Job):
         self.processes[place].kill()
         self.processes[place].wait()
 
-    def end_soon(self):
-        last = (max(self.position(each)[0] for each in self.processes) // 12 + 25) * 12
+    def end_soon(self, dozens=25):
+        last = (max(self.position(each)[0] for each in self.processes) // 12 + dozens) * 12
         (self.folder / "next").write_text(str(last))
         (self.folder / "next").rename(self.folder / "last")
         return last

@@ -110,7 +110,7 @@ void Channel::check() {
   if (failure_) throw CommunicationError(*failure_);
   if (collective_ == 0) return;
   if (const auto trouble = control_->trouble(id_, collective_)) {
-    if (trouble->kind == Control::Trouble::Kind::kViewEnded) fail_locked(trouble->reason, false);
+    if (trouble->kind == Control::Trouble::Kind::kViewEnded) fail_locked(trouble->reason);
     fail_locked(explain(*trouble), trouble->kind != Control::Trouble::Kind::kGaveUp);
   }
 
@@ -178,7 +178,8 @@ void Channel::fail_in_transport(const std::string& symptom) {
   std::lock_guard lock(mutex_);
   const auto reason = text("the network failed for rank ", own_rank(), " in ", call_.label(), ": ",
                            symptom, ". Hosts must be able to reach each other on any port.");
-  fail_locked(reason, !control_->end_view(reason));
+  control_->end_view(reason);
+  fail_locked(reason);
 }
 
 std::string Channel::explain(const Control::Trouble& trouble) {

@@ -95,7 +95,8 @@ void Control::mark_finished(uint64_t channel, uint64_t collective) {
 void Control::give_up(uint64_t channel, const std::string& reason) {
   std::lock_guard lock(mutex_);
   channels_[channel].has_failed = true;
-  tell_members({Type::kFailed, channel, 0, reason});
+  // The end of a view is no error, and the others hear of it as members.
+  if (!is_cut_short_) tell_members({Type::kFailed, channel, 0, reason});
 }
 
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
@@ -114,11 +115,11 @@ bool Control::is_cut_short() {
   return is_cut_short_;
 }
 
-bool Control::end_view(const std::string& reason) {
+void Control::end_view(const std::string& reason) {
   std::lock_guard lock(mutex_);
-  if (!peers_->whole_job()) return false;
+  if (!peers_->whole_job()) return;
   if (!view_ended_) view_ended_ = {Trouble::Kind::kViewEnded, job_.rank, reason};
-  return is_cut_short_ = true;
+  is_cut_short_ = true;
 }
 
 std::string Control::why_view_ended() {

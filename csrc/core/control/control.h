@@ -56,8 +56,8 @@ class Control {
   std::optional<Trouble> trouble(uint64_t channel, uint64_t collective);
   // Whether that has ever been the end of an elastic job's view.
   bool is_cut_short();
-  // In an elastic job, the next view makes its connections anew. Returns whether it is one.
-  bool end_view(const std::string& reason);
+  // In an elastic job, the next view makes its connections anew. In any other it does nothing.
+  void end_view(const std::string& reason);
   std::string why_view_ended();
   // Asks the channel's other members that are not known to have died, for about a second.
   Survey survey(uint64_t channel, Asking asking);

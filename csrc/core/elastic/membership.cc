@@ -69,8 +69,9 @@ void Membership::cut(ProcessId peer) {
 }
 
 bool Membership::set_time(uint64_t now, bool may_start_short) {
-  now_ = now;
-  if (std::exchange(may_start_short_, may_start_short) == may_start_short) return false;
+  const bool is_first = std::exchange(now_, now) == 0;
+  if (std::exchange(may_start_short_, may_start_short) == may_start_short && !is_first)
+    return false;
   advance();
   return true;
 }

@@ -41,7 +41,7 @@ class Membership {
   // It has ended, and cannot have lost this process before that.
   void bury(ProcessId peer);
   // `now` is in microseconds since 1970. With `may_start_short`, a first view need not be full.
-  // Returns whether that has changed.
+  // Returns whether that may have changed the status.
   bool set_time(uint64_t now, bool may_start_short);
 
   // Gives up the installed view.

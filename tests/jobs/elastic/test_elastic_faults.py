@@ -102,12 +102,12 @@ def test_seeded_faults(tmp_path, seed):
     size, spread, memory = draw.randint(3, 6), draw.choice([1, 2, 3, 6]), set()
     hosts, places = [1 + place % spread for place in range(size)], range(size)
     faults = [at_any_time, in_a_phase, in_the_network if spread > 1 else at_any_time]
-    options = {"kind": KINDS[seed % len(KINDS)], "min_ranks": 1, "save_every": 24, "pause": 0.004}
+    options = {"kind": KINDS[seed % len(KINDS)], "min_ranks": 1, "save_every": 6, "pause": 0.04}
     with on_hosts(tmp_path, hosts, **options) as job:
         for fault in draw.sample(faults, 3):
             job.await_training(places)
             memory |= shared_memory(job.processes[0].pid)
             fault(job, hosts, draw)
         job.await_training(places)
-        job.check_end(places, job.end_soon())
+        job.check_end(places, job.end_soon(3))
     assert_is_gone(memory)
