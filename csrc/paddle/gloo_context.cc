@@ -43,6 +43,43 @@ class Patience : public transport::tcp::Handler {
   const std::shared_ptr<std::timed_mutex> posting_;
 };
 
+// A pair that fails to answer a peer throws on the device's thread, where Gloo catches nothing, and
+// the process would abort. Pairs register themselves as handlers, so each gets a copy of its
+// virtual table, in which we stand before handleEvents().
+class Safeguard {
+ public:
+  static inline thread_local std::function<void()> on_failure;
+
+  static void add_to(transport::Pair& pair) {
+    auto& entries = *reinterpret_cast<const void**>(&dynamic_cast<transport::tcp::Handler&>(pair));
+    static const Table table = [&] {
+      Table copy;
+      std::memcpy(&copy, static_cast<const char*>(entries) - offsetof(Table, destructors),
+                  sizeof copy);
+      real_ = std::exchange(copy.handle_events, handle_events);
+      return copy;
+    }();
+    entries = table.destructors;
+  }
+
+ private:
+  using Handle = void (*)(transport::tcp::Handler*, int events);
+  struct Table {
+    void *offset_to_top, *type, *destructors[2];
+    Handle handle_events;
+  };
+
+  static void handle_events(transport::tcp::Handler* pair, int events) {
+    try {
+      real_(pair, events);
+    } catch (const std::exception&) {
+      if (on_failure) on_failure();
+    }
+  }
+
+  static inline Handle real_;
+};
+
 // The real device, and a way to the pairs that Gloo makes on it.
 class OpenDevice : public transport::Device {
  public:
@@ -150,6 +187,7 @@ class HandOver : public phi::distributed::Store {
     device_.real().unregisterDescriptor(listener);
     const Fd socket = std::move(sockets_[member]);
     checked(dup3(socket.get(), listener, O_CLOEXEC), "hand a connection to Gloo");
+    Safeguard::add_to(device_.pair(member));
     device_.pair(member).handleConnected();
     device_.watch(listener);
   }
@@ -159,19 +197,44 @@ class HandOver : public phi::distributed::Store {
   std::vector<uint8_t> answer_;
 };
 
-}  // namespace
-
-std::unique_ptr<phi::distributed::GlooCommContext> connect_context(
-    const TransportSetup& setup, std::shared_ptr<std::timed_mutex> posting) {
-  const auto device = std::make_shared<OpenDevice>(setup.address, std::move(posting));
+// `sockets` are by rank.
+GlooContext context_over(const std::shared_ptr<OpenDevice>& device, int rank,
+                         std::vector<Fd> sockets) {
+  const int size = sockets.size();
   const auto store = std::make_shared<phi::distributed::GlooStore>(
-      std::make_shared<HandOver>(*device, connect_pairs(setup, setup.size - 1)));
-  std::unique_ptr<phi::distributed::GlooCommContext> context;
+      std::make_shared<HandOver>(*device, std::move(sockets)));
+  GlooContext context;
   Errand(device->real(), [&] {
-    context = std::make_unique<phi::distributed::GlooCommContext>(setup.member, setup.size, store,
-                                                                  device);
+    context = std::make_unique<phi::distributed::GlooCommContext>(rank, size, store, device);
   }).run();
   return context;
+}
+
+}  // namespace
+
+GlooContext connect_all(TransportSetup setup) {
+  setup.peers.clear();
+  for (int member = 0; member < setup.size; ++member) {
+    if (member != setup.member) setup.peers.push_back(member);
+  }
+  const auto device =
+      std::make_shared<OpenDevice>(setup.address, std::make_shared<std::timed_mutex>());
+  return context_over(device, setup.member, connect_pairs(setup));
+}
+
+std::vector<GlooContext> connect_each(const TransportSetup& setup,
+                                      std::shared_ptr<std::timed_mutex> posting,
+                                      const std::function<void()>& on_failure) {
+  const auto device = std::make_shared<OpenDevice>(setup.address, std::move(posting));
+  Errand(device->real(), [&] { Safeguard::on_failure = on_failure; }).run();
+  std::vector<Fd> sockets = connect_pairs(setup);
+  std::vector<GlooContext> contexts(setup.size);
+  for (const int peer : setup.peers) {
+    std::vector<Fd> two(2);
+    two[peer > setup.member] = std::move(sockets[peer]);
+    contexts[peer] = context_over(device, peer < setup.member, std::move(two));
+  }
+  return contexts;
 }
 
 }  // namespace pdc

@@ -32,19 +32,20 @@ gloo::Context& inside(GlooCommContext& context) { return *(context.*context_memb
 class GlooTransport : public Transport {
  public:
   explicit GlooTransport(const TransportSetup& setup)
-      : paddle_context_(connect_context(setup, posting_)) {}
+      : me_(setup.member),
+        contexts_(connect_each(setup, posting_, [this] { GlooTransport::abort(); })) {}
 
   std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
-    auto transfer = std::make_unique<GlooTransfer>(*this, const_cast<void*>(data), bytes, true);
+    auto transfer = std::make_unique<GlooTransfer>(*this, to, const_cast<void*>(data), bytes, true);
     std::lock_guard lock(*posting_);
-    transfer->buffer().send(to, tag, 0, bytes);
+    transfer->buffer().send(to > me_, tag, 0, bytes);
     return transfer;
   }
 
   std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) override {
-    auto transfer = std::make_unique<GlooTransfer>(*this, data, bytes, false);
+    auto transfer = std::make_unique<GlooTransfer>(*this, from, data, bytes, false);
     std::lock_guard lock(*posting_);
-    transfer->buffer().recv(from, tag, 0, bytes);
+    transfer->buffer().recv(from > me_, tag, 0, bytes);
     return transfer;
   }
 
@@ -59,9 +60,9 @@ class GlooTransport : public Transport {
  private:
   class GlooTransfer : public Transfer {
    public:
-    GlooTransfer(GlooTransport& transport, void* data, size_t bytes, bool is_send)
+    GlooTransfer(GlooTransport& transport, int peer, void* data, size_t bytes, bool is_send)
         : transport_(transport),
-          buffer_(transport.context().createUnboundBuffer(data, bytes)),
+          buffer_(inside(*transport.contexts_.at(peer)).createUnboundBuffer(data, bytes)),
           is_send_(is_send) {}
 
     ~GlooTransfer() override {
@@ -76,7 +77,7 @@ class GlooTransport : public Transport {
       done_ =
           transport_.set_awaited(&buffer()) &&
           (is_send_ ? buffer().waitSend(nullptr, kForever) : buffer().waitRecv(nullptr, kForever));
-      if (!done_) throw std::runtime_error("the transfer was aborted");
+      if (!done_) throw std::runtime_error("a connection has broken");
     }
 
    private:
@@ -86,8 +87,6 @@ class GlooTransport : public Transport {
     bool done_ = false;
   };
 
-  gloo::Context& context() { return inside(*paddle_context_); }
-
   // Returns whether waiting is still allowed.
   bool set_awaited(TcpBuffer* buffer) {
     std::lock_guard lock(mutex_);
@@ -96,15 +95,20 @@ class GlooTransport : public Transport {
   }
 
   void close() {
-    std::call_once(closed_, [this] { context().closeConnections(); });
+    std::call_once(closed_, [this] {
+      for (const GlooContext& each : contexts_) {
+        if (each) inside(*each).closeConnections();
+      }
+    });
   }
 
   const std::shared_ptr<std::timed_mutex> posting_ = std::make_shared<std::timed_mutex>();
-  const std::unique_ptr<GlooCommContext> paddle_context_;
+  const int me_;
   std::once_flag closed_;
   std::mutex mutex_;
   TcpBuffer* awaited_ = nullptr;
   bool aborted_ = false;
+  const std::vector<GlooContext> contexts_;  // last: their thread may call abort()
 };
 
 [[maybe_unused]] const bool kHasGloo = transports().add(
@@ -121,7 +125,7 @@ TransportFactory connect_paddle_ring(const std::string& ring, const Job& job, Se
   }
   return [=](const TransportSetup& setup) {
     auto& rings = phi::distributed::CommContextManager::GetInstance();
-    if (!rings.Has(ring)) rings.Emplace(ring, connect_context(setup));
+    if (!rings.Has(ring)) rings.Emplace(ring, connect_all(setup));
     inside(*static_cast<GlooCommContext*>(rings.Get(ring)))
         .setTimeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
     return nullptr;

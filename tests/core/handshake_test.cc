@@ -275,14 +275,19 @@ TEST(members_pair_up_in_a_flood_and_each_socket_leads_to_its_member) {
     const auto deadline = Clock::now() + std::chrono::seconds(60);
     const auto pair_up = [&, invitations](int member) {
       std::optional<Flood> flood;
-      const auto share = [&](const std::string& value) {
+      std::vector<int> peers;
+      for (int other = 0; other < kMembers; ++other) {
+        if (other != member && std::min(other, member) < listeners) peers.push_back(other);
+      }
+      const auto share = [&](int to, const std::string& value) {
+        if (to != peers.back()) return;
         if (member == 0) flood.emplace(SocketAddress::from_bytes(value.substr(kNonceBytes)));
         shared[member].set_value(value);
       };
       const auto fetch = [&](int from) { return invitations[from].get(); };
       const auto check = [&] { CHECK(Clock::now() < deadline); };
       const auto sockets =
-          connect_pairs({member, kMembers, address, kTestKey, share, fetch, check}, listeners);
+          connect_pairs({member, kMembers, peers, address, kTestKey, share, fetch, check});
       for (const Fd& socket : sockets) pour(socket, text(member));
       for (int other = 0; other < kMembers; ++other) {
         CHECK(bool(sockets[other]) == (other != member && std::min(other, member) < listeners));
@@ -303,9 +308,14 @@ TEST(a_member_that_cannot_be_reached_is_an_error_and_no_wait) {
   const std::string invitation = make_nonce() + endpoint_of_rank_1().bytes();
   int looks = 0;
   try {
-    connect_pairs({1, 2, "127.0.0.1", kTestKey, nullptr, [&](int) { return invitation; },
-                   [&] { CHECK(++looks < 100); }},
-                  1);
+    connect_pairs({1,
+                   2,
+                   {0},
+                   "127.0.0.1",
+                   kTestKey,
+                   nullptr,
+                   [&](int) { return invitation; },
+                   [&] { CHECK(++looks < 100); }});
     CHECK(false);
   } catch (const std::runtime_error& error) {
     CHECK(contains(error.what(), "cannot connect to 127.0.1.2: Connection refused"));

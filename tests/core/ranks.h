@@ -21,16 +21,17 @@ class MemoryNetwork {
  public:
   pdc::TransportFactory factory() {
     return [this](const pdc::TransportSetup& setup) {
-      setup.share(std::to_string(++ports_));
-      std::vector<int> ports;
-      for (int member = 0; member < setup.size; ++member) {
-        ports.push_back(std::stoi(setup.fetch(member)));
-      }
+      std::vector<int> ports(setup.size);
+      ports[setup.member] = ++ports_;
+      for (const int peer : setup.peers) setup.share(peer, std::to_string(ports[setup.member]));
+      for (const int peer : setup.peers) ports[peer] = std::stoi(setup.fetch(peer));
+      connections += setup.peers.size();
       return std::make_unique<Port>(*this, ports, setup.member);
     };
   }
 
-  size_t bytes_sent = 0;
+  size_t bytes_sent = 0, messages = 0;
+  std::atomic<size_t> connections{0};  // counted at both ends
 
  private:
   using Key = std::tuple<int, int, uint64_t>;  // from, to, tag
@@ -38,13 +39,16 @@ class MemoryNetwork {
   struct Half : pdc::Transport::Transfer {
     Half(MemoryNetwork& network, const bool& aborted, Key key, void* data, size_t bytes, bool sends)
         : network(network), aborted(aborted), key(key), data(data), bytes(bytes) {
+      if (std::get<0>(key) * std::get<1>(key) == 0) std::abort();  // it is no peer
       std::lock_guard lock(network.mutex_);
       const auto [entry, is_first] = network.waiting_.emplace(key, this);
       if (is_first) return;
       Half& other = *entry->second;
-      if (other.bytes != bytes) std::abort();
-      std::memcpy(sends ? other.data : data, sends ? data : other.data, bytes);
-      network.bytes_sent += bytes;
+      const Half &from = sends ? *this : other, &to = sends ? other : *this;
+      if (from.bytes > to.bytes) std::abort();
+      std::memcpy(to.data, from.data, from.bytes);
+      network.bytes_sent += from.bytes;
+      ++network.messages;
       done = other.done = true;
       network.waiting_.erase(entry);
       network.changed_.notify_all();
@@ -103,7 +107,7 @@ class Ranks {
     options.connect = network.factory();
     options.patience.timeout = pdc::Seconds(60);
     // Tiny, so that a few values already take many rounds and slices.
-    options.sizes = {256, 384, 4096, 128};
+    options.sizes = {256, 384, 4096, 128, 512, 64};
     pdc::Job job{0, {}, "", kTestKey};
     for (size_t rank = 0; rank < host_of.size(); ++rank) {
       job.endpoints.push_back("127.0.0.1:" + std::to_string(first_port + rank));

@@ -13,7 +13,7 @@ SANITIZERS = [
     pytest.param(each, marks=pytest.mark.xdist_group(each))
     for each in ("address,undefined", "thread")
 ]
-IN_DEPTH = ("membership_test.cc", "elastic_job_test.cc")
+IN_DEPTH = ("membership_test.cc", "elastic_job_test.cc", "hosts_test.cc")
 CUDA = [name for name in names_in(TESTS.glob("cuda/**/*_test.cc")) if "nccl_itself" not in name]
 
 
@@ -55,6 +55,6 @@ def test_cuda_on_the_simulator(sanitizers, name, tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.xdist_group("optimised")
 @pytest.mark.parametrize("name", names_in(TESTS / "core" / each for each in IN_DEPTH))
-def test_elastic_jobs_in_depth(name, tmp_path, monkeypatch):
+def test_in_depth(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PDC_FULL_TEST", "1")
     check(built("core_tests", None), name, tmp_path, 3000)

@@ -1,54 +1,8 @@
 #include "core/collectives/hierarchy.h"
 
-#include <future>
 #include <numeric>
-#include <thread>
-
-#include "core/base/error.h"
-#include "core/base/scheduling.h"
-#include "core/control/own_address.h"
 
 namespace pdc {
-namespace {
-
-// Connecting may block where we cannot reach it, so it gets a thread that can be left behind.
-std::unique_ptr<Transport> connect_watched(const std::shared_ptr<Channel>& channel,
-                                           const std::vector<int>& ranks, int member,
-                                           const TransportFactory& connect, Channel::Topic topic) {
-  const TransportSetup setup{member,
-                             static_cast<int>(ranks.size()),
-                             choose_own_address(*channel, ranks),
-                             channel->key(),
-                             [=](const std::string& value) {
-                               for (int rank : ranks) channel->post(rank, topic, value);
-                             },
-                             [=](int from) { return channel->take(ranks[from], topic); },
-                             [=] { channel->check(); }};
-  std::promise<std::unique_ptr<Transport>> promise;
-  auto connected = promise.get_future();
-  std::thread thread([=, promise = std::move(promise)]() mutable {
-    ask_for_prompt_wakeups();  // for the threads that the transport starts
-    try {
-      promise.set_value(connect(setup));
-    } catch (...) {
-      promise.set_exception(std::current_exception());
-    }
-  });
-  try {
-    while (connected.wait_for(kTick) != std::future_status::ready) channel->check();
-  } catch (const CommunicationError&) {
-    thread.detach();
-    throw;
-  }
-  thread.join();
-  try {
-    return connected.get();
-  } catch (const std::exception& error) {
-    channel->fail_in_transport(error.what());
-  }
-}
-
-}  // namespace
 
 Hierarchy::Hierarchy(const std::shared_ptr<Channel>& channel, const std::vector<int>& host_of,
                      const TransportFactory& connect, ChunkSizes sizes)
@@ -67,9 +21,7 @@ Hierarchy::Hierarchy(const std::shared_ptr<Channel>& channel, const std::vector<
   if (hosts_[host_].size() > 1)
     shm_.emplace(*channel, hosts_[host_], sizes.shm_round, sizes.shm_small);
   if (spans_hosts() && leaders[host_] == channel->job().rank) {
-    net_.emplace(*channel, leaders,
-                 connect_watched(channel, leaders, host_, connect, Channel::kTransport),
-                 sizes.net_round);
+    net_.emplace(channel, leaders, connect, Channel::kTransport, ways());
   }
 }
 
@@ -77,10 +29,10 @@ NetGroup& Hierarchy::among_all_ranks() {
   if (!direct_) {
     std::vector<int> ranks(size());
     std::iota(ranks.begin(), ranks.end(), 0);
-    auto transport = connect_watched(channel_, ranks, rank(), connect_, Channel::kDirect);
+    auto group = std::make_unique<NetGroup>(channel_, ranks, connect_, Channel::kDirect, ways());
     std::lock_guard lock(direct_mutex_);
     channel_->check_usable();  // an abort() until now has missed this transport
-    direct_.emplace(*channel_, ranks, std::move(transport), sizes_.net_round);
+    direct_ = std::move(group);
   }
   return *direct_;
 }

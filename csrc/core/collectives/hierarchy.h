@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/collectives/net_group.h"
+#include "core/collectives/net/net_group.h"
 #include "core/collectives/shm_group.h"
 
 namespace pdc {
@@ -18,6 +18,7 @@ struct ChunkSizes {
   // A host's other ranks see no progress while its first one crosses the network with this much.
   size_t slice = 32 << 20;
   size_t shm_small = 16 << 10;  // up to this over all ranks, waiting costs more than copying
+  size_t net_small = 128 << 10, net_message = 32 << 10;  // as in Ways
 };
 
 // One collective over the whole job: merge inside each host, cross the network once, and share.
@@ -70,6 +71,7 @@ class Hierarchy {
   void share_from_first(const Call& call, const Buffer& buffer);
   void run_slice(const Call& call, const Buffer& buffer);
   Routes inside(const Routes& routes) const;
+  Ways ways() const { return {0, sizes_.net_round, sizes_.net_small, sizes_.net_message}; }
   NetGroup& among_all_ranks();
 
   const std::shared_ptr<Channel> channel_;
@@ -83,7 +85,7 @@ class Hierarchy {
   std::optional<NetGroup> net_;  // on the first rank of each host, if there are several
   mutable std::atomic<bool> has_unequal_weights_{false};
   std::mutex direct_mutex_;
-  std::optional<NetGroup> direct_;  // among all ranks, once an exchange has needed it
+  std::unique_ptr<NetGroup> direct_;  // among all ranks, once an exchange has needed it
 };
 
 }  // namespace pdc

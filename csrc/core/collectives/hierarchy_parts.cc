@@ -54,6 +54,7 @@ void Hierarchy::all_gather(const Call& call, Span own, Span all) {
       for (size_t host = 0; host < hosts_.size(); ++host) {
         if (turn < hosts_[host].size()) between.from[host] = routes.from[hosts_[host][turn]];
       }
+      between.same_to_all = true;
       std::fill(between.to.begin(), between.to.end(), between.from[host_]);
       net_->exchange(call, between);
     }
@@ -79,30 +80,19 @@ void Hierarchy::reduce_scatter(const Call& call, Span all, Span own) {
   const Pieces slices(own.bytes, 1, Pieces::piece_bytes(sizes_.slice / 4, size()));
   const size_t width = slices.at(0, 0).bytes;
   const std::unique_ptr<char[]> sorted(new char[width * size()]);
-  const std::unique_ptr<char[]> received(new char[net_ ? width * ranks.size() * hosts_.size() : 0]);
   for (size_t slice = 0; slice < slices.rounds(); ++slice) {
     const Range range = slices.at(slice, 0);
-    Routes between(hosts_.size(), range.bytes * largest_host_);
+    std::vector<size_t> cuts{0};
     char* end = sorted.get();
-    for (size_t host = 0; host < hosts_.size(); ++host) {
-      between.to[host] = {end, range.bytes * hosts_[host].size()};
-      for (int rank : hosts_[host]) {
+    for (const std::vector<int>& of_host : hosts_) {
+      for (int rank : of_host)
         end = std::copy_n(all.part(rank, size()).within(range).data, range.bytes, end);
-      }
+      cuts.push_back(end - sorted.get());
     }
-    merge_inside(call, Buffer(sorted.get(), range.bytes * size()), inside(call));
-    const Span ours = between.to[host_];
-    if (net_) {
-      Reduction reduction{};
-      across(call).prepare(reduction);
-      reduction.outputs.push_back(ours.data);
-      for (size_t host = 0; host < hosts_.size(); ++host) {
-        between.from[host] = {received.get() + host * ours.bytes, ours.bytes};
-        reduction.inputs.push_back(between.from[host].data);
-      }
-      net_->exchange(call, between);
-      pdc::reduce(reduction, ours.bytes / size_of(call.dtype));
-    }
+    const Buffer buffer(sorted.get(), cuts.back());
+    merge_inside(call, buffer, inside(call));
+    if (net_) net_->run(call, buffer, across(call).only(Merge::Half::kReduce, cuts));
+    const Span ours{sorted.get() + cuts[host_], cuts[host_ + 1] - cuts[host_]};
     share_from_first(call, Buffer(ours.data, ours.bytes));
     own.within(range).copy_from(ours.part(position, ranks.size()).data);
   }

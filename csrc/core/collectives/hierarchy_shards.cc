@@ -10,16 +10,6 @@ struct Hierarchy::ShardSlice {
   std::vector<size_t> by_rank{0};  // cuts `own_host`
 };
 
-namespace {
-
-Merge half_of(Merge merge, Merge::Half half, const std::vector<size_t>& cuts) {
-  merge.half = half;
-  merge.cuts = &cuts;
-  return merge;
-}
-
-}  // namespace
-
 std::vector<Hierarchy::ShardSlice> Hierarchy::slices_of(const std::vector<Buffer>& shards) const {
   size_t longest = 1;
   for (const Buffer& shard : shards) longest = std::max(longest, shard.bytes());
@@ -51,10 +41,10 @@ void Hierarchy::reduce_shards(const Call& call, const std::vector<Buffer>& shard
   for (const ShardSlice& slice : slices_of(shards)) {
     if (spans_hosts()) {
       const std::optional<double> weight = merge_inside(call, slice.all, inside(call));
-      if (net_) merge_across(call, slice.all, half_of(across(call), kHalf, slice.by_host), weight);
+      if (net_) merge_across(call, slice.all, across(call).only(kHalf, slice.by_host), weight);
       share_from_first(call, slice.own_host);
     } else if (shm_) {
-      merge_inside(call, slice.all, half_of(inside(call), kHalf, slice.by_rank));
+      merge_inside(call, slice.all, inside(call).only(kHalf, slice.by_rank));
     }
   }
 }
@@ -62,8 +52,8 @@ void Hierarchy::reduce_shards(const Call& call, const std::vector<Buffer>& shard
 void Hierarchy::gather_shards(const Call& call, const std::vector<Buffer>& shards) {
   constexpr auto kHalf = Merge::Half::kGather;
   for (const ShardSlice& slice : slices_of(shards)) {
-    if (shm_) shm_->run(call, slice.own_host, half_of({call.dtype}, kHalf, slice.by_rank));
-    if (net_) net_->run(call, slice.all, half_of({call.dtype}, kHalf, slice.by_host));
+    if (shm_) shm_->run(call, slice.own_host, Merge{call.dtype}.only(kHalf, slice.by_rank));
+    if (net_) net_->run(call, slice.all, Merge{call.dtype}.only(kHalf, slice.by_host));
     if (spans_hosts()) share_from_first(call, slice.other_hosts);
   }
 }

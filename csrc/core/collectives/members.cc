@@ -12,7 +12,9 @@ double Members::weight(int member) const {
 
 Members::Exchange Members::expect(Routes routes) {
   Exchange exchange{std::move(routes), exchanges_++, {}};
-  if (ranks_.spans_hosts()) {
+  if (exchange.number == 0 && ranks_.spans_hosts())
+    are_whole_ = ranks_.net_->is_small(exchange.routes);
+  if (!are_whole_) {
     ranks_.net_->expect(call_, exchange.routes, exchange.number, exchange.transfers);
   }
   return exchange;
@@ -20,11 +22,12 @@ Members::Exchange Members::expect(Routes routes) {
 
 void Members::send(Exchange& exchange) {
   if (!ranks_.spans_hosts()) return ranks_.exchange(call_, exchange.routes);
+  if (are_whole_) return ranks_.net_->exchange(call_, exchange.routes);
   ranks_.net_->send(exchange.routes, exchange.number, exchange.transfers);
 }
 
 void Members::await(Exchange& exchange) {
-  if (ranks_.spans_hosts()) ranks_.net_->complete(exchange.transfers);
+  if (!are_whole_) ranks_.net_->complete(exchange.transfers);
 }
 
 void Members::add_up(std::vector<float>& values) {

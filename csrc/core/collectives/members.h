@@ -11,7 +11,7 @@ class Members {
   struct Exchange {
     Routes routes;
     size_t number;
-    NetGroup::Transfers transfers;
+    Transfers transfers;
   };
 
   Members(Hierarchy& ranks, const Call& call) : ranks_(ranks), call_(call) {}
@@ -38,6 +38,7 @@ class Members {
   Hierarchy& ranks_;
   const Call call_;
   size_t exchanges_ = 0;
+  bool are_whole_ = true;  // send() does all of an exchange
 };
 
 }  // namespace pdc

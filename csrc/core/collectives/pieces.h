@@ -63,6 +63,9 @@ struct Merge {
   // Whether a member sends its data to the owners of pieces, and whether it gets their results.
   bool needs(int member) const { return half != Half::kGather && (root < 0 || root == member); }
   bool reaches(int member) const { return half != Half::kReduce && root != member; }
+  Merge only(Half its_half, const std::vector<size_t>& its_cuts) const {
+    return {dtype, scale, root, op, its_half, &its_cuts};
+  }
   // Leaves it with no inputs and outputs.
   void prepare(Reduction& reduction) const;
 };

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/base/error.h"
 #include "core/control/pairing.h"
@@ -38,14 +39,15 @@ struct Parcel {
 // Between the first rank and each of the others.
 std::vector<Fd> connect_locally(Channel& channel, const std::vector<int>& ranks) {
   const int member = std::find(ranks.begin(), ranks.end(), channel.job().rank) - ranks.begin();
-  const auto share = [&](const std::string& value) {
-    for (size_t i = 1; i < ranks.size(); ++i) channel.post(ranks[i], Channel::kShmSocket, value);
+  std::vector<int> peers(member == 0 ? ranks.size() - 1 : 1);
+  std::iota(peers.begin(), peers.end(), member == 0 ? 1 : 0);
+  const auto share = [&](int to, const std::string& value) {
+    channel.post(ranks[to], Channel::kShmSocket, value);
   };
   const auto fetch = [&](int from) { return channel.take(ranks[from], Channel::kShmSocket); };
   try {
-    return connect_pairs({member, static_cast<int>(ranks.size()), "", channel.key(), share, fetch,
-                          [&] { channel.check(); }},
-                         1);
+    return connect_pairs({member, static_cast<int>(ranks.size()), peers, "", channel.key(), share,
+                          fetch, [&] { channel.check(); }});
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::runtime_error& error) {

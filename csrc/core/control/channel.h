@@ -32,7 +32,9 @@ class Channel {
     kPlan,
     kShmSocket,
     kTransport,
+    kFarTransport,
     kDirect,
+    kFarDirect,
     kAddress,
     kNccl
   };

@@ -17,16 +17,15 @@ namespace {
 // other socket of this or another job can be taken for it; and then its address.
 class Pairs {
  public:
-  Pairs(const Pairing& pairing, int listeners)
+  explicit Pairs(const Pairing& pairing)
       : pairing_(pairing),
         greeting_{Message::Type::kHello, 0, 0, {}, static_cast<uint64_t>(pairing.member)},
-        sockets_(pairing.size) {
-    if (pairing.member < listeners) invite();
-    for (int member = 0; member < std::min(pairing.member, listeners); ++member) {
-      invitations_[member] = pairing.fetch(member);
-      to_call_.push_back(member);
+        sockets_(pairing.size),
+        missing_(pairing.peers.size()) {
+    for (const int peer : pairing.peers) {
+      peer > pairing.member ? invite(peer) : to_call_.push_back(peer);
     }
-    missing_ = to_call_.size() + (listener_ ? pairing.size - 1 - pairing.member : 0);
+    for (const int peer : to_call_) invitations_[peer] = pairing.fetch(peer);
   }
 
   std::vector<Fd> connect_all() {
@@ -57,13 +56,14 @@ class Pairs {
     return socket;
   }
 
-  void invite() {
-    const std::string& address = pairing_.address;
-    listener_ =
-        open(address.empty() ? SocketAddress::any_unix() : SocketAddress(address, "0"), true);
-    checked(listen(listener_.get(), SOMAXCONN), "listen on a socket");
-    purpose_ = make_nonce();
-    pairing_.share(purpose_ + SocketAddress::of(listener_.get()).bytes());
+  void invite(int peer) {
+    if (const std::string& address = pairing_.address; !listener_) {
+      listener_ =
+          open(address.empty() ? SocketAddress::any_unix() : SocketAddress(address, "0"), true);
+      checked(listen(listener_.get(), SOMAXCONN), "listen on a socket");
+      purpose_ = make_nonce();
+    }
+    pairing_.share(peer, purpose_ + SocketAddress::of(listener_.get()).bytes());
   }
 
   SocketAddress address_of(int member) const {
@@ -147,8 +147,6 @@ class Pairs {
 
 }  // namespace
 
-std::vector<Fd> connect_pairs(const Pairing& pairing, int listeners) {
-  return Pairs(pairing, listeners).connect_all();
-}
+std::vector<Fd> connect_pairs(const Pairing& pairing) { return Pairs(pairing).connect_all(); }
 
 }  // namespace pdc

@@ -14,17 +14,18 @@ namespace pdc {
 struct Pairing {
   int member;
   int size;
-  std::string address;  // numeric, and the only one to listen on; none for unix sockets
+  std::vector<int> peers;  // to connect with, each of which has this member as one
+  std::string address;     // numeric, and the only one to listen on; none for unix sockets
   Key key;
-  // A member may share one value, once, and fetch any that another shares.
-  std::function<void(const std::string& value)> share;
+  // A member may share one value with each other, which must fetch it.
+  std::function<void(int member, const std::string& value)> share;
   std::function<std::string(int member)> fetch;
   std::function<void()> check;  // throws if waiting is in vain
 };
 
-// Connects each of the first `listeners` members with every other member. Returns, by member,
+// The earlier of two peers listens. Returns, by member,
 // non-blocking stream sockets on which both ends have proved the key. Nothing listens afterwards.
 // Throws std::runtime_error with the symptom if a member cannot be reached.
-std::vector<Fd> connect_pairs(const Pairing& pairing, int listeners);
+std::vector<Fd> connect_pairs(const Pairing& pairing);
 
 }  // namespace pdc

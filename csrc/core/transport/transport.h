@@ -10,7 +10,8 @@
 
 namespace pdc {
 
-// Moves bytes between hosts, and knows nothing else. Members are numbered from 0.
+// Moves bytes between hosts, and knows nothing else. Members are numbered from 0, and it reaches
+// those that its setup has as peers.
 class Transport {
  public:
   // A send or receive under way. Its memory must stay valid until it is destroyed.
@@ -23,7 +24,7 @@ class Transport {
 
   virtual ~Transport() = default;
 
-  // Neither blocks. A send matches the receive with the same tag, which must have the same size.
+  // Neither blocks. A send matches the receive with the same tag, which must have room for it.
   virtual std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) = 0;
   virtual std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) = 0;
   // Ends present and future waits. May be called from any thread.

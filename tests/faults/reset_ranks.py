@@ -1,0 +1,35 @@
+import os
+import signal
+import socket
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from paddle_collective.ops import CommunicationError, Communicator
+
+
+def await_file(name):
+    while not Path(name).exists():
+        time.sleep(0.01)
+
+
+def answering_the_dead():
+    """Rank 0 sleeps with a send posted, and wakes to a request from a rank that has died since."""
+    communicator = Communicator.from_env(backend="gloo")
+    if communicator.rank == 1:
+        await_file("stopped")
+    work = communicator.all_reduce(np.ones(10), async_op=True)
+    time.sleep(0.3)
+    print("posted", flush=True)
+    if communicator.rank == 1:
+        for name in os.listdir("/proc/self/fd"):  # so that they end with a reset
+            with suppress(OSError), socket.socket(fileno=os.dup(int(name))) as each:
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    os.kill(os.getpid(), signal.SIGKILL if communicator.rank else signal.SIGSTOP)
+    try:
+        work.wait()
+    except CommunicationError as error:
+        return str(error)
