@@ -54,7 +54,7 @@ setup(
     include_package_data=False,
     package_data={
         "": ["py.typed"],
-        SHIM_SOURCES: ["**/*.h", "paddle/**/*.cc", "cuda/**/*.cu", "cuda/*.options"],
+        SHIM_SOURCES: ["**/*.h", "paddle/**/*.cc", "fabric/*.cc", "cuda/**/*.cu", "cuda/*.options"],
     },
     ext_modules=[Extension("paddle_collective.ops._core", sources=[])],
     cmdclass={"build_ext": CMakeBuild},

@@ -21,6 +21,7 @@ from workloads import DEEP, WIDE
 
 ONE_BUCKET = "bucket_bytes=1000000000"  # so that the plain job too updates after its last
 RANKS, CHANGES = 3, 5
+JOBS = 6  # of each side: equal ones differ by up to a tenth
 MEMBERS = (32, 256)
 
 
@@ -86,12 +87,17 @@ def _regroup_threads() -> None:
 def measure(rounds: int) -> None:
     print("\nms a step on two ranks: plain, elastic, and their ratio")
     for name, workload, count in (("deep", DEEP, 40), ("wide", WIDE, 6)):
-        with ExitStack() as stack:
-            trials = {
-                each: partial(stack.enter_context(Pair("ours")).step_ms, workload, each, count)
-                for each in (ONE_BUCKET, f"min_ranks=1, {ONE_BUCKET}")
-            }
-            plain, elastic = interleave(trials, 4 * rounds).values()
+        plain, elastic = [], []
+        for _ in range(JOBS):
+            with ExitStack() as stack:
+                trials = {
+                    each: partial(stack.enter_context(Pair("ours")).step_ms, workload, each, count)
+                    for each in (ONE_BUCKET, f"min_ranks=1, {ONE_BUCKET}")
+                }
+                for times, more in zip(
+                    (plain, elastic), interleave(trials, rounds).values(), strict=True
+                ):
+                    times += more
         ratio = median_of(operator.truediv, elastic, plain)
         print(f"  {name:6}{median(plain):8.2f}{median(elastic):8.2f}{ratio:8.3f}")
         verdict("at most 1.03x", ratio <= 1.03)

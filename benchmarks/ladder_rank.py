@@ -11,7 +11,7 @@ import engines
 import numpy as np
 
 # Bytes of the larger buffer, as nccl-tests counts them. One that is split has a value a rank.
-SIZES = (4, 1 << 10, *(16 << (10 + 2 * step) for step in range(7)))
+SIZES = sorted((4, 1 << 10, 5_000_000, *(16 << (10 + 2 * step) for step in range(7))))
 # Many short batches, so that most of them miss the moments in which the machine does other work.
 BATCH_SECONDS = 0.0005
 POINT_SECONDS = 0.04

@@ -1,4 +1,4 @@
-"""A slow link between two hosts on this machine, as a rule of 1 Gbit/s."""
+"""Hosts on this machine, each behind a slow link: as a rule two, and of 1 Gbit/s."""
 
 import os
 import shutil
@@ -24,18 +24,25 @@ def _run(command: str) -> None:
 
 
 @contextmanager
-def slow_link(bytes_a_second: int = BYTES_A_SECOND) -> Iterator[list[Host]]:
-    """Two new network namespaces that reach each other and nothing else."""
+def slow_link(bytes_a_second: int = BYTES_A_SECOND, count: int = 2) -> Iterator[list[Host]]:
+    """New network namespaces that reach each other and nothing else. Past two, by a switch."""
     # An idle link saves up for a burst, as a real one cannot. So that is only 2 ms of it.
     burst = (256 << 10) * bytes_a_second // BYTES_A_SECOND
     # The queue is as long at any rate. A shorter one drops packets, most of all without a codec.
     shaper = f"root tbf rate {8 * bytes_a_second}bit burst {burst} limit {_QUEUE_BYTES}"
-    names = [f"pdc-bench-{os.getpid()}-{side}" for side in (0, 1)]
+    *names, switch = (f"pdc-bench-{os.getpid()}-{each}" for each in range(count + 1))
     with ExitStack() as stack:
-        for name in names:
+        for name in (*names, switch):
             _run(f"ip netns add {name}")
             stack.callback(_run, f"ip netns delete {name}")
-        _run(f"ip link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        if count == 2:
+            _run(f"ip link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        else:
+            _run(f"ip -n {switch} link add switch up type bridge")
+            for at, name in enumerate(names):
+                _run(f"ip link add link0 netns {name} type veth peer name port{at} netns {switch}")
+                _run(f"ip -n {switch} link set port{at} master switch up")
+                _run(f"tc -n {switch} qdisc add dev port{at} {shaper}")
         hosts = [
             Host(f"10.77.0.{side + 1}", "link0", ("ip", "netns", "exec", name))
             for side, name in enumerate(names)

@@ -13,6 +13,7 @@ import deaths
 import dygraph
 import elastic
 import embedding_rows
+import hosts
 import line_rate
 import local_sgd
 import memory
@@ -20,6 +21,7 @@ import numpy as np
 import overlap
 import rendezvous
 import sharded
+import simulation
 import splits
 import step_time
 import swapping
@@ -41,6 +43,8 @@ PARTS = {
     "deaths": deaths,
     "collectives": collectives,
     "linerate": line_rate,
+    "hosts": hosts,
+    "simulation": simulation,
     "kernels": codec_kernels,
     "codecs": codec_steps,
     "convergence": convergence,

@@ -9,7 +9,7 @@ from . import arrays, settings
 from ._core import Session, onebit_chunk
 from .cluster import Cluster, whole_number
 from .exiting import leave_jobs_at_exit
-from .loader import load_shim
+from .transports import load_transport, transport_of
 
 Array = Any  # a NumPy array or a Paddle tensor
 
@@ -36,7 +36,7 @@ class Communicator:
     Args:
         rank: This process's place in `endpoints`.
         endpoints: "address:port" for each rank, as a list or a comma-separated string.
-        backend: "auto" (unless PADDLE_COLLECTIVE_BACKEND is set), "shm" or "gloo".
+        backend: "auto" (unless PADDLE_COLLECTIVE_BACKEND is set), "shm", "gloo" or "libfabric".
         timeout: Seconds to wait for a silent rank. Defaults to PADDLE_COLLECTIVE_TIMEOUT, then 600.
     """
 
@@ -51,13 +51,14 @@ class Communicator:
         cluster = Cluster.describe(rank, endpoints)
         seconds, chosen = settings.choose_timeout(timeout), settings.choose_backend(backend)
         if chosen in ("nccl", "paddle") and backend is not None:
-            raise ValueError(f'backend="{chosen}" serves only programs. Use auto, shm or gloo.')
+            raise ValueError(
+                f'backend="{chosen}" serves only programs. Use auto, shm, gloo or libfabric.'
+            )
         groups = settings.memory_groups(chosen, cluster)
-        if any(groups):
-            load_shim()  # for Gloo
+        load_transport(transport := transport_of(chosen), groups)
         leave_jobs_at_exit()
         job = cluster.rank, cluster.endpoints, cluster.job_id
-        session = Session.open(*job, groups, settings.TRANSPORT, seconds)
+        session = Session.open(*job, groups, transport, seconds)
         self._begin(session, cluster.rank, cluster.size)
 
     def _begin(self, session: Any, rank: int, size: int) -> None:

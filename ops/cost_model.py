@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .profile import Curve, Machine, Profile
+from ._core import way_between_hosts
+from .profile import Machine, Profile
 
 PROFILE_VARIABLE = "PADDLE_COLLECTIVE_PROFILE"
 
@@ -36,19 +37,6 @@ class CostModel:
         except ValueError as error:
             raise ValueError(f"{PROFILE_VARIABLE} is set, but we {error}") from None
 
-    @classmethod
-    def of_link(cls, latency: float, bytes_per_second: float) -> "CostModel":
-        """Hosts of one rank. Each message pays the latency, and nothing is known of computing."""
-        size = 1 << 40
-
-        def line(collective: str, messages: int) -> Curve:
-            start = messages * latency
-            transfer = size * bus_factor(collective, 2) / bytes_per_second
-            return Curve((0, size), (start, start + transfer))
-
-        curves = {"all_reduce": line("all_reduce", 2), "all_gather": line("all_gather", 1)}
-        return cls(Profile(2, 2, Machine(0, 0, 0, 0), curves))
-
     @property
     def crosses_hosts(self) -> bool:
         return self.profile.hosts > 1
@@ -58,12 +46,37 @@ class CostModel:
         return len(set(memory_groups)) if self.crosses_hosts else len(memory_groups)
 
     def seconds(self, collective: str, nbytes: float, members: int | None = None) -> float:
-        """Each member talks to every other, and passes on its share of the bus's bytes."""
+        """For a collective that the profile lacks, all_gather's times stand in."""
         measured = self.profile.hosts if self.crosses_hosts else self.profile.ranks
         members = members or measured
-        sizes, times = self._curves[collective]
-        latency = times[0]
-        nbytes *= bus_factor(collective, members) / bus_factor(collective, measured)
-        beyond = max(0, nbytes - sizes[-1]) * (times[-1] - latency) / sizes[-1]
-        transfer = np.interp(nbytes, sizes, times) + beyond - latency
-        return float(latency * (members - 1) / (measured - 1) + transfer)
+        sizes, times = self._curves.get(collective) or self._curves["all_gather"]
+        if members == measured or collective == "send":
+            return float(times[0] + _extended(nbytes, sizes, times - times[0]))
+        messages, sent = np.transpose([self._way(collective, size, measured) for size in sizes])
+        latency, order = times[0] / messages[0], np.argsort(sent, kind="stable")
+        moving = np.maximum.accumulate(np.maximum(times - latency * messages, 0)[order])
+        own_messages, own_sent = self._way(collective, nbytes, members)
+        return float(latency * own_messages + _extended(own_sent, sent[order], moving))
+
+    def _way(self, collective: str, nbytes: float, members: int) -> tuple[float, float]:
+        """The messages that a member waits for in turn, and the bytes that it sends."""
+        if self.crosses_hosts:
+            return way_between_hosts(collective, int(nbytes), members)
+        return members - 1, nbytes * bus_factor(collective, members)
+
+
+class LinkModel(CostModel):
+    """Hosts of one rank. Nothing is known of computing."""
+
+    def __init__(self, latency: float, bytes_per_second: float) -> None:
+        super().__init__(Profile(2, 2, Machine(0, 0, 0, 0), {}))
+        self._latency, self._rate = latency, bytes_per_second
+
+    def seconds(self, collective: str, nbytes: float, members: int | None = None) -> float:
+        messages, sent = self._way(collective, nbytes, members or 2)
+        return messages * self._latency + sent / self._rate
+
+
+def _extended(nbytes: float, sizes: np.ndarray, times: np.ndarray) -> float:
+    beyond = max(0, nbytes - sizes[-1]) * times[-1] / sizes[-1]
+    return float(np.interp(nbytes, sizes, times) + beyond)

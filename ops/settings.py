@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from .cluster import Cluster, whole_number
 
-BACKENDS = ("auto", "shm", "gloo", "nccl", "paddle")
-TRANSPORT = "gloo"  # between hosts, from the table of csrc/core/transport
+BACKENDS = ("auto", "shm", "gloo", "libfabric", "nccl", "paddle")
 DEFAULT_TIMEOUT = 600.0
 SILENCE = "PADDLE_COLLECTIVE_SILENCE"
 MAX_THREADS = 256
@@ -78,7 +77,7 @@ def choose_threads(threads: int | str | None) -> int:
 
 
 def memory_groups(backend: str, cluster: Cluster) -> tuple[int, ...]:
-    """A number for each rank. Ranks with the same one share memory, and Gloo joins the groups."""
+    """A number for each rank. Ranks with the same one share memory, and a transport joins them."""
     if backend == "gloo":
         return tuple(range(cluster.size))
     if backend == "shm" and any(cluster.host_of):

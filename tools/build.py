@@ -10,11 +10,13 @@ It prints the path of each library. Training with the same PADDLE_COLLECTIVE_CAC
 import argparse
 import sys
 
-from ..ops.loader import build_shim
+from ..ops.loader import build, build_shim
+from ..ops.transports import fabric_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", action="store_true", help='also the library for backend="nccl"')
+    parser.add_argument("--libfabric", action="store_true", help="also that backend's transport")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,6 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     load_ops()  # a shim that Paddle cannot load should fail here, and not in the job
     print(build_shim(), flush=True)
+    if arguments.libfabric:
+        print(build(fabric_recipe()), flush=True)
     if arguments.gpu:
         from ..ops import gpu  # it imports Paddle, which takes seconds
 

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 
 from ..ops import settings
-from .checks import cuda, host, installation, key, peers, probe, variables
+from .checks import cuda, fabric, host, installation, key, peers, probe, variables
 from .checks.finding import Finding
 
 
@@ -54,6 +54,8 @@ def _findings(timeout: float) -> Iterator[Finding]:
     yield host.check_simd()
     yield host.check_shared_memory()
     yield host.describe_dev_shm()
+    if facts:
+        yield fabric.check()
     yield from variables.check_all(facts.bad_variables if facts else [])
     yield key.check()
     yield peers.check(timeout, has_paddle=facts is not None)

@@ -11,11 +11,12 @@ import argparse
 from pathlib import Path
 
 from ..ops.cluster import whole_number
-from ..ops.cost_model import PROFILE_VARIABLE, CostModel
+from ..ops.cost_model import PROFILE_VARIABLE, CostModel, LinkModel
 from ..ops.profile import Profile
 from . import units
 
 RANKS = tuple(2**power for power in range(1, 11))
+_COLUMNS = 7
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--latency", help="of one message, such as 50us")
     add("--bandwidth", help="of one host in each direction, such as 10Gbit or 1.25GB/s")
     add("--k-steps", default=16, help="LocalSGD's steps between averages (default: %(default)s)")
+    add("--rows", help="that a rank looks up in each embedding table in a step (default: all)")
 
 
 def run(arguments: argparse.Namespace) -> None:
     cost, basis = _cost_model(arguments)
     k_steps = whole_number("--k-steps", arguments.k_steps, 1, 2**31 - 1)
+    rows = 0 if arguments.rows is None else whole_number("--rows", arguments.rows, 1, 2**32)
     # Paddle takes seconds to import, so this comes after the checks.
     from .. import transpiler
+    from ..transpiler.codecs.codec import codec_names
     from ..transpiler.frontends.prediction import predict
     from ..transpiler.ir.saved import find_saved, read_saved
 
@@ -43,19 +47,27 @@ def run(arguments: argparse.Namespace) -> None:
             ("MultiThread", mode): transpiler.MultiThread(trans_mode=mode, threads=1)
             for mode in ("all_reduce", "fuse_all_reduce", "all_gather")
         },
+        ("Sharded", "Optimizer"): transpiler.ShardedOptimizer(),
+        **{
+            ("compression", name): transpiler.GradAllReduce(compression=name)
+            for name in codec_names()
+        },
     }
     file = find_saved(arguments.program)
-    predictions = predict(read_saved(file), list(rewriters.values()), cost, RANKS)
+    predictions = predict(read_saved(file), list(rewriters.values()), cost, RANKS, rows)
     cells = [cell for each in predictions for cell in each.seconds]
     if not any(isinstance(cell, float) for cell in cells):
         raise ValueError(f"no rewriter takes {file}: {cells[0]}")
 
     print("A PREDICTION, not a measurement: milliseconds of communication a step.")
-    print(f"For {file}, from {basis}.\n")
-    for first, line in zip(("ranks", ""), zip(*rewriters, strict=True), strict=True):
-        print(f"{first:>6}" + "".join(f"{title:>17}" for title in line))
-    for row, ranks in enumerate(RANKS):
-        print(f"{ranks:6}" + "".join(f"{_shown(each.seconds[row]):>17}" for each in predictions))
+    print(f"For {file}, from {basis}.")
+    for at in range(0, len(rewriters), _COLUMNS):
+        titles, columns = [*rewriters][at:][:_COLUMNS], predictions[at:][:_COLUMNS]
+        print()
+        for first, line in zip(("ranks", ""), zip(*titles, strict=True), strict=True):
+            print(f"{first:>6}" + "".join(f"{title:>17}" for title in line))
+        for row, ranks in enumerate(RANKS):
+            print(f"{ranks:6}" + "".join(f"{_shown(each.seconds[row]):>17}" for each in columns))
     print("\nPart of this time may hide behind computation. Each rank has one thread.")
     firsts = (
         next((str(cell) for cell in each.seconds if not isinstance(cell, float)), "")
@@ -63,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for refusal in filter(None, dict.fromkeys(firsts)):
         print(f"-: {refusal}")
+    if (tables := predictions[0].tables) and not rows:
+        print(f"These count whole, unless --rows says how many are used: {', '.join(tables)}.")
     if sparse := sorted({name for each in predictions for name in each.sparse}):
         print(f"Sparse gradients depend on the data, and are not counted: {', '.join(sparse)}.")
 
@@ -77,7 +91,7 @@ def _cost_model(arguments: argparse.Namespace) -> tuple[CostModel, str]:
     if latency is not None and bandwidth is not None and arguments.profile is None:
         link = units.seconds("--latency", latency), units.rate("--bandwidth", bandwidth)
         basis = f"a latency of {1e6 * link[0]:,g} us and {8e-9 * link[1]:,g} Gbit/s"
-        return CostModel.of_link(*link), f"{basis}, with each rank on a host of its own"
+        return LinkModel(*link), f"{basis}, with each rank on a host of its own"
     cost = None
     if latency is None and bandwidth is None:
         given = arguments.profile

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--backend",
         type=str.lower,
-        choices=("auto", "shm", "gloo"),
+        choices=("auto", "shm", "gloo", "libfabric"),
         help="default: PADDLE_COLLECTIVE_BACKEND, then auto",
     )
 

@@ -15,6 +15,7 @@ from ..ops.arrays import require_dtype
 from ..ops.cluster import Cluster, under_launcher, whole_number
 from ..ops.communicator import REDUCTIONS
 from ..ops.exiting import leave_jobs_at_exit
+from ..ops.transports import load_transport, transport_of
 from .errors import TranspileError, checking_arguments
 from .ir import Adapter, adapter_for, own_ops
 from .ir.graph import TensorType
@@ -129,9 +130,10 @@ def _handles_of_plans(writer: Writer) -> list[str]:
 def _join_at_startup(ir: Adapter, cluster: Cluster) -> None:
     startup = paddle.static.default_startup_program()
     with checking_arguments():
-        groups = settings.memory_groups(settings.choose_backend(None), cluster)
+        groups = settings.memory_groups(backend := settings.choose_backend(None), cluster)
         timeout = settings.choose_timeout(None)
     own_ops.load_ops()
+    load_transport(transport := transport_of(backend), groups)
     leave_jobs_at_exit()
     if STATIC_HANDLE in ir.initialised_by(startup):
         return
@@ -143,6 +145,6 @@ def _join_at_startup(ir: Adapter, cluster: Cluster) -> None:
             endpoints=list(cluster.endpoints),
             job_id=cluster.job_id,
             host_of=list(groups),
-            transport=settings.TRANSPORT,
+            transport=transport,
             timeout=timeout,
         )

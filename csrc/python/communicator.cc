@@ -1,4 +1,5 @@
 // Checks the arguments of each collective, and finds the shape of its result.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -168,7 +169,21 @@ std::unique_ptr<Session> open(int rank, std::vector<std::string> endpoints, std:
 
 }  // namespace
 
+// The messages that follow each other, and a host's bytes. The size is the larger buffer's.
+static std::pair<double, double> way_between_hosts(const std::string& collective, size_t bytes,
+                                                   int hosts) {
+  const Ways ways = ChunkSizes().ways(hosts);
+  const size_t part = divide_up(bytes, hosts);
+  Way way = ways.all_to_all(part);
+  if (collective == "all_reduce" || collective == "reduce") way = ways.all_reduce(bytes, true);
+  if (collective == "broadcast") way = ways.broadcast(bytes);
+  if (collective == "all_gather") way = ways.all_gather(part);
+  if (collective == "reduce_scatter") way = ways.reduce_scatter(part, true);
+  return {way.messages, way.bytes};
+}
+
 void define_communicator(nb::module_& module) {
+  module.def("way_between_hosts", &way_between_hosts);
   const nb::exception<CommunicationError> error(module, "CommunicationError", PyExc_RuntimeError);
   nb::class_<Handle>(module, "Handle",
                      "A transfer under way. Leave its arrays alone until it ends.")

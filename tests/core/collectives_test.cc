@@ -123,3 +123,33 @@ TEST(a_host_sends_its_data_across_only_once) {
   });
   CHECK(ranks.network.bytes_sent == 2 * (4000 + kOpeningBytes));
 }
+
+TEST(large_parts_are_right_whether_they_are_pulled_or_boxed_and_also_in_place) {
+  Ranks({0, 0, 0}).succeed([](int rank, Communicator& communicator) {
+    constexpr size_t kPart = 5000;
+    for (int turn = 0; turn < 24; ++turn) {
+      std::vector<char> own(3 * kPart), apart(own), spread(kPart, turn + rank);
+      for (size_t at = 0; at < own.size(); ++at) own[at] = turn + 3 * rank + at / kPart;
+      std::vector<char>& got = turn % 3 == 0 && rank == 1 ? own : apart;
+      Routes routes(3, kPart);
+      for (int peer = 0; peer < 3; ++peer) {
+        routes.to[peer] = {&own[peer * kPart], kPart};
+        routes.from[peer] = {&got[peer * kPart], kPart};
+      }
+      const Call call{Call::Kind::kAllToAll}, broadcast{Call::Kind::kBroadcast, DType::kByte, 2};
+      const auto work = [&](Hierarchy& ranks) { ranks.exchange(call, routes); };
+      communicator.wait(communicator.start(call, work, Communicator::Waiting::kSoon));
+      communicator.run(broadcast, Buffer(spread.data(), kPart));
+      for (size_t at = 0; at < got.size(); ++at) CHECK(got[at] == char(turn + 3 * (at / kPart) + rank));
+      CHECK(spread == std::vector<char>(kPart, turn + 2));
+    }
+  });
+}
+
+TEST(the_faster_way_stays_after_its_trials) {
+  for (const double pulled : {0.5, 2.0}) {
+    PullTrials trials;
+    while (!trials.is_over()) trials.note(trials.pulls() ? pulled : 1, PullTrials::Times(trials.times()));
+    CHECK(trials.pulls() == (pulled < 1));
+  }
+}

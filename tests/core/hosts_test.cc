@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "simulated_network.h"
 #include "teams.h"
 
 namespace {
@@ -149,5 +150,21 @@ TEST(among_many_hosts_the_one_in_another_call_is_named_and_none_goes_on) {
         for (const std::string& error : errors) CHECK(contains(error, "rank 5 is in"));
       }
     }
+  }
+}
+
+TEST(an_allreduce_is_right_on_very_many_simulated_hosts) {
+  for (const int hosts : is_full_test() ? std::vector{1000, 1024} : std::vector{23, 32}) {
+    SimulatedNetwork(hosts, 50e-6, 1.25e9).run([&](pdc::Hierarchy& ranks) {
+      std::vector<float> values(16 << 10);
+      for (size_t at = 0; at < values.size(); ++at) values[at] = at + ranks.rank() % 7;
+      ranks.run({Call::Kind::kAllReduce, DType::kFloat32, -1, -1, pdc::Op::kSum},
+                pdc::Buffer(values.data(), 64 << 10));
+      int rest = 0;
+      for (int host = 0; host < hosts; ++host) rest += host % 7;
+      // Sums up to 2^24 are exact.
+      for (size_t at = 0; at < 16'000; ++at) CHECK(values[at] == hosts * at + rest);
+      CHECK(std::abs(values.back() - (hosts * (values.size() - 1.0) + rest)) <= 4);
+    });
   }
 }

@@ -107,7 +107,7 @@ class Ranks {
     options.connect = network.factory();
     options.patience.timeout = pdc::Seconds(60);
     // Tiny, so that a few values already take many rounds and slices.
-    options.sizes = {256, 384, 4096, 128, 512, 64};
+    options.sizes = {256, 384, 4096, 128, 512, 64, 4000};
     pdc::Job job{0, {}, "", kTestKey};
     for (size_t rank = 0; rank < host_of.size(); ++rank) {
       job.endpoints.push_back("127.0.0.1:" + std::to_string(first_port + rank));

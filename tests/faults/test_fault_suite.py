@@ -14,7 +14,7 @@ from training import ALONE, bits
 from paddle_collective.transpiler import load_checkpoint
 
 # Every kind in every phase. CI runs these.
-QUICK = range(15)
+QUICK = {"auto": range(15), "libfabric": (1, 7, 13)}
 ACCUSATION = re.compile(
     r"has waited \S+ s for (.*?) in |(rank \d+) \S+ (?:died|exited)|(rank \d+) abandoned"
     r"|exception on (?:thread \d+ of )?(rank \d+)|in a thread of (rank \d+)|^on (rank \d+): "
@@ -58,17 +58,20 @@ def assert_checkpoint_is_whole(fault, job):
 
 @pytest.mark.filterwarnings("ignore:paddle-collective")
 @pytest.mark.parametrize(
-    "seed",
+    ("seed", "backend"),
     [
         pytest.param(
             seed,
-            id=f"{seed}-{Fault.of(seed)}",
-            marks=[pytest.mark.exhaustive] * (seed not in QUICK),
+            backend,
+            id=f"{seed}-{Fault.of(seed)}-{backend}",
+            marks=[pytest.mark.exhaustive] * (seed not in QUICK[backend]),
         )
-        for seed in range(200)
+        # The odd ones have several hosts.
+        for backend, seeds in (("auto", range(200)), ("libfabric", range(1, 30, 2)))
+        for seed in seeds
     ],
 )
-def test_a_fault(seed, tmp_path, monkeypatch):
+def test_a_fault(seed, backend, tmp_path, monkeypatch):
     fault = Fault.of(seed)
     monkeypatch.chdir(tmp_path)
     with contextlib.ExitStack() as stack:
@@ -78,6 +81,7 @@ def test_a_fault(seed, tmp_path, monkeypatch):
                 pytest.skip("a link to cut needs root and iproute2")
             options = {"namespaces": stack.enter_context(network_of(fault.hosts))}
             options["network"] = "10.77.0"
+        options["env"] = {"PADDLE_COLLECTIVE_BACKEND": backend}
         job = stack.enter_context(Job(tmp_path, "injected.rank", fault.hosts, seed=seed, **options))
         if (fault.kind, fault.backend) == ("cut", "shm") and fault.phase != "start-up":
             # Shared memory needs no link.

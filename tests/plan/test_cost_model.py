@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from training import ON_PAPER, Training
 
-from paddle_collective.ops.cost_model import CostModel
+from paddle_collective.ops.cost_model import CostModel, LinkModel
 from paddle_collective.ops.profile import Curve, Profile
 from paddle_collective.transpiler import TranspileError
 
@@ -19,8 +19,9 @@ VARIABLE = "PADDLE_COLLECTIVE_PROFILE"
 
 
 def model_of(sizes, times):
+    """On one host."""
     curves = {"all_reduce": Curve(tuple(sizes), tuple(times))}
-    return CostModel(dataclasses.replace(profiles.linear(), collectives=curves))
+    return CostModel(dataclasses.replace(profiles.linear(hosts=1), collectives=curves))
 
 
 def test_times_are_interpolated_made_monotone_and_extended():
@@ -29,12 +30,23 @@ def test_times_are_interpolated_made_monotone_and_extended():
     assert found == pytest.approx([1, 2, 3, 4, 5, 11])
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 64, 1024])
-def test_a_stated_link_gives_the_textbook_times(ranks):
-    model, size = CostModel.of_link(5e-5, 1e9), 10**8
-    gathering = (ranks - 1) * (5e-5 + size / ranks / 1e9)
-    assert model.seconds("all_gather", size, ranks) == pytest.approx(gathering)
-    assert model.seconds("all_reduce", size, ranks) == pytest.approx(2 * gathering)
+@pytest.mark.parametrize("levels", [1, 2, 6, 10])
+def test_a_stated_link_gives_the_textbook_times(levels):
+    model, ranks, size = LinkModel(5e-5, 1e9), 2**levels, 10**9
+    gathering = (ranks - 1) * size / ranks / 1e9
+    assert model.seconds("all_gather", size, ranks) == pytest.approx(gathering, rel=0.002)
+    assert model.seconds("all_reduce", size, ranks) == pytest.approx(2 * gathering, rel=0.002)
+    assert model.seconds("all_reduce", 4, ranks) == pytest.approx(levels * (5e-5 + 4e-9))
+
+
+def test_a_profile_of_some_hosts_predicts_as_its_link_does_for_more():
+    link = LinkModel(5e-5, 1e9)
+    curve = Curve(profiles.SIZES, tuple(link.seconds("all_reduce", n, 4) for n in profiles.SIZES))
+    measured = CostModel(Profile(4, 4, link.profile.machine, {"all_reduce": curve}))
+    for point in [(8, 256), (70_000, 23), (10**6, 2), (10**9, 1024)]:
+        assert measured.seconds("all_reduce", *point) == pytest.approx(
+            link.seconds("all_reduce", *point), rel=0.01
+        )
 
 
 @given(

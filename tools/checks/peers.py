@@ -21,7 +21,7 @@ def check(timeout: float, has_paddle: bool) -> Finding:
         return Finding("peers", "not checked: for that, start this command with fleetrun")
     try:
         cluster = Cluster.describe()
-        groups = settings.memory_groups(settings.choose_backend(None), cluster)
+        groups = settings.memory_groups(backend := settings.choose_backend(None), cluster)
         if any(groups) and not has_paddle:
             return failure("peers", "not checked: Gloo is inside Paddle", "Mend Paddle first.")
         compare_keys(cluster.rank, cluster.endpoints, cluster.job_id, timeout)
@@ -37,7 +37,9 @@ def check(timeout: float, has_paddle: bool) -> Finding:
         fault = f"the data from rank {wrong[0]} arrived changed"
         return failure("peers", fault, "Test both hosts' memory, and the network between them.")
     hosts = len(set(groups))
-    ways = ["shared memory"] * (hosts < cluster.size) + ["Gloo"] * (hosts > 1)
+    ways = ["shared memory"] * (hosts < cluster.size) + [
+        "libfabric" if backend == "libfabric" else "Gloo"
+    ] * (hosts > 1)
     if not ways:
         return Finding("peers", "the job has one rank")
     text = f"rank {cluster.rank} has data from all {cluster.size} ranks, by {' and '.join(ways)}"

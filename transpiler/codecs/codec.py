@@ -39,12 +39,20 @@ class Codec:
         """How often the packed bytes travel, over how often an allreduce would send them."""
         return 1
 
+    def collectives(self, packed_bytes: int, members: int) -> list[tuple[str, int]]:
+        """That carry them, each with the bytes of its larger buffer."""
+        return [("all_to_all", packed_bytes), ("all_gather", packed_bytes)]
+
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({settings})" if settings else self.name
 
 
 Compression = str | Codec | None
+
+
+def codec_names() -> list[str]:
+    return list(_KINDS)
 
 
 def checked_warmup(steps: int) -> int:

@@ -21,3 +21,6 @@ class PowerSGD(Codec, name="powersgd"):
     @property
     def setting(self) -> float:
         return self.matrix_rank
+
+    def collectives(self, packed_bytes: int, members: int) -> list[tuple[str, int]]:
+        return [("all_reduce", packed_bytes // 2)] * 2

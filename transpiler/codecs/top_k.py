@@ -47,3 +47,6 @@ class TopK(Codec, name="topk"):
     def copies(self, members: int) -> float:
         # An allreduce sends about two, and this one for each member.
         return max(members, 2) / 2
+
+    def collectives(self, packed_bytes: int, members: int) -> list[tuple[str, int]]:
+        return [("all_gather", members * packed_bytes)]

@@ -1,5 +1,6 @@
 """The time for which each rewriter would communicate, at numbers of ranks that never ran."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,17 +9,26 @@ from ..errors import TranspileError
 from ..ir.graph import Graph
 from ..plan.spec import Backend
 from ..rewriters.collective import Collective, planner
+from ..rewriters.grad_all_reduce.step import SharingSpec
 
 
 class Prediction(NamedTuple):
     seconds: list[float | TranspileError]  # a step, for each number of ranks; or why it cannot be
     sparse: tuple[str, ...] = ()  # parameters that are left out: their rows depend on the data
+    tables: tuple[str, ...] = ()  # that may go by rows
 
 
 def predict(
-    graph: Graph, rewriters: Sequence[Collective], cost: CostModel, ranks: Sequence[int]
+    graph: Graph,
+    rewriters: Sequence[Collective],
+    cost: CostModel,
+    ranks: Sequence[int],
+    rows: int = 0,
 ) -> list[Prediction]:
-    """Hosts keep the profile's number of ranks, or on shm all ranks are on one."""
+    """Hosts keep the profile's number of ranks, or on shm all ranks are on one.
+
+    `rows` is how many of each embedding table a rank looks up in a step, if that is known.
+    """
     if graph.is_transpiled:
         raise TranspileError("this program has been transpiled. Save it before transpile().")
     if not any(op.updates for outer in graph.ops for op in outer.walk()):
@@ -36,15 +46,19 @@ def predict(
             continue
         seconds: list[float | TranspileError] = []
         sparse: tuple[str, ...] = ()
+        tables: tuple[str, ...] = ()
         for size in ranks:
             # The profile says nothing of a job that fits into one of its hosts.
             width = min(a_host, size - 1) if cost.crosses_hosts else a_host
             groups = tuple(rank // width for rank in range(size))
             try:
                 spec = specify(Backend(groups), cost)
+                if isinstance(spec, SharingSpec):
+                    spec = dataclasses.replace(spec, rows_used=rows)
+                    tables = tuple(each.name for each in spec.tables)
                 seconds.append(spec.seconds(cost))
                 sparse = spec.sparse
             except TranspileError as refusal:
                 seconds.append(refusal)
-        predictions.append(Prediction(seconds, sparse))
+        predictions.append(Prediction(seconds, sparse, tables))
     return predictions

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from ...ops.cost_model import CostModel
-from ...ops.settings import TRANSPORT
 from ..analysis.roles import Role
 from ..codecs.codec import Codec
 from ..codecs.packing import Packing, Shape
@@ -34,7 +33,7 @@ class Backend(NamedTuple):
     hosts: tuple[int, ...]  # by rank; those with the same number share memory
     library: str | None = None  # what Paddle's own collective ops run on; None with our ops
     on_gpu: bool = False  # our ops, under the nccl backend
-    transport: str = TRANSPORT  # between hosts
+    transport: str = "gloo"  # between hosts
     ring: int = RING
 
     @property
@@ -108,9 +107,16 @@ class Spec:
     def seconds(self, cost: CostModel) -> float:
         """For which a step communicates, on average."""
         members = cost.members(self.backend.hosts)
-        return sum(cost.seconds("all_reduce", bucket.nbytes, members) for bucket in self.buckets)
+        if self.codec and self.packing:
+            sizes = self.packing.packed_bytes
+            calls = [call for each in sizes for call in self.codec.collectives(each, members)]
+        else:
+            calls = [call for at in range(len(self.buckets)) for call in self._collectives(at)]
+        return sum(cost.seconds(*call, members) for call in calls)
 
-    # What follows from that.
+    def _collectives(self, bucket: int) -> Iterator[tuple[str, int]]:
+        """Each with the bytes of its larger buffer."""
+        yield "all_reduce", self.buckets[bucket].nbytes
 
     @property
     def replicas(self) -> int:

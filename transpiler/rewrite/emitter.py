@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ...ops import gpu
 from ...ops.cluster import Cluster
+from ...ops.transports import load_transport
 from ..codecs.packing import workers_of
 from ..ir.graph import Op, TensorType, Var
 from ..ir.own_ops import COMM_INIT, FENCE, Effect, OwnOp, load_ops
@@ -134,6 +135,7 @@ class Emitter:
 
     def _load(self) -> None:
         load_ops()
+        load_transport(self.spec.backend.transport, self.spec.backend.hosts)
         if self.spec.backend.on_gpu:
             gpu.load_gpu_ops()
 

@@ -16,6 +16,7 @@ from ...ops.cluster import Cluster, whole_number
 from ...ops.cost_model import CostModel
 from ...ops.key import hide as hide_key
 from ...ops.paddle_devices import library_for_device, resolve_backend
+from ...ops.transports import transport_of
 from ..analysis.gradients import row_to_add, unsafe_lookups
 from ..analysis.roles import Role, TrainingGraph, analyse, with_synchronised_batch_norms
 from ..analysis.update_settings import update_settings
@@ -288,7 +289,8 @@ class Collective:
         if name == "nccl":
             gpu.require_gpu()
             return Backend(settings.memory_groups(name, cluster), on_gpu=True), None
-        return Backend(settings.memory_groups(name, cluster)), CostModel.from_env()
+        hosts = settings.memory_groups(name, cluster)
+        return Backend(hosts, transport=transport_of(name)), CostModel.from_env()
 
     def _specify(self, training: TrainingGraph, backend: Backend, cost: CostModel | None) -> Spec:
         entries = (

@@ -19,9 +19,9 @@ Hierarchy::Hierarchy(const std::shared_ptr<Channel>& channel, const std::vector<
     largest_host_ = std::max(largest_host_, ranks.size());
   }
   if (hosts_[host_].size() > 1)
-    shm_.emplace(*channel, hosts_[host_], sizes.shm_round, sizes.shm_small);
+    shm_.emplace(*channel, hosts_[host_], sizes.shm_round, sizes.shm_small, sizes.shm_pulled);
   if (spans_hosts() && leaders[host_] == channel->job().rank) {
-    net_.emplace(channel, leaders, connect, Channel::kTransport, ways());
+    net_.emplace(channel, leaders, connect, Channel::kTransport, sizes.ways(leaders.size()));
   }
 }
 
@@ -29,7 +29,8 @@ NetGroup& Hierarchy::among_all_ranks() {
   if (!direct_) {
     std::vector<int> ranks(size());
     std::iota(ranks.begin(), ranks.end(), 0);
-    auto group = std::make_unique<NetGroup>(channel_, ranks, connect_, Channel::kDirect, ways());
+    auto group = std::make_unique<NetGroup>(channel_, ranks, connect_, Channel::kDirect,
+                                            sizes_.ways(size()));
     std::lock_guard lock(direct_mutex_);
     channel_->check_usable();  // an abort() until now has missed this transport
     direct_ = std::move(group);

@@ -19,6 +19,9 @@ struct ChunkSizes {
   size_t slice = 32 << 20;
   size_t shm_small = 16 << 10;  // up to this over all ranks, waiting costs more than copying
   size_t net_small = 128 << 10, net_message = 32 << 10;  // as in Ways
+  size_t shm_pulled = 128 << 10;  // below it, a system call costs more than it could save
+
+  Ways ways(int hosts) const { return {hosts, net_round, net_small, net_message}; }
 };
 
 // One collective over the whole job: merge inside each host, cross the network once, and share.
@@ -71,7 +74,6 @@ class Hierarchy {
   void share_from_first(const Call& call, const Buffer& buffer);
   void run_slice(const Call& call, const Buffer& buffer);
   Routes inside(const Routes& routes) const;
-  Ways ways() const { return {0, sizes_.net_round, sizes_.net_small, sizes_.net_message}; }
   NetGroup& among_all_ranks();
 
   const std::shared_ptr<Channel> channel_;

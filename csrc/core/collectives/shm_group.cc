@@ -6,13 +6,15 @@
 
 namespace pdc {
 
-ShmGroup::ShmGroup(Channel& channel, std::vector<int> ranks, size_t round_bytes, size_t small_bytes)
+ShmGroup::ShmGroup(Channel& channel, std::vector<int> ranks, size_t round_bytes, size_t small_bytes,
+                   size_t pulled_bytes)
     : channel_(channel),
       ranks_(std::move(ranks)),
       size_(ranks_.size()),
       me_(std::find(ranks_.begin(), ranks_.end(), channel.job().rank) - ranks_.begin()),
       box_bytes_(Pieces::piece_bytes(round_bytes, size_)),
       small_bytes_(Pieces::piece_bytes(small_bytes, size_)),
+      pulled_bytes_(pulled_bytes),
       segment_(channel, ranks_, boxes_offset() + size_ * size_ * kRing * box_bytes_),
       waiter_(channel, reinterpret_cast<ShmWaiter::LastWakeup&>(desk(size_))),
       sources_(size_) {}
@@ -72,6 +74,11 @@ void ShmGroup::await_all(ShmCounter Desk::* counter, size_t round) {
 }
 
 void ShmGroup::run(const Call& call, const Buffer& buffer, const Merge& merge) {
+  const bool is_large = call.kind == Call::Kind::kBroadcast && may_pull(buffer.bytes());
+  is_large ? pull_broadcast(call, buffer, merge) : run_boxed(call, buffer, merge);
+}
+
+void ShmGroup::run_boxed(const Call& call, const Buffer& buffer, const Merge& merge) {
   ++collectives_;
   if (merge.weighing) weight(me_) = merge.weighing->weight;
   if (buffer.bytes() > small_bytes_ || merge.cuts) return run_in_rounds(call, buffer, merge);
@@ -169,6 +176,10 @@ void ShmGroup::trade_boxes(const Call& call, const Routes& routes, Trade trade) 
 }
 
 void ShmGroup::exchange(const Call& call, const Routes& routes) {
+  may_pull(routes.longest) ? pull_exchange(call, routes) : exchange_boxed(call, routes);
+}
+
+void ShmGroup::exchange_boxed(const Call& call, const Routes& routes) {
   ++collectives_;
   if (greet_with(call, routes)) {
     for (int peer = 0; peer < size_; ++peer) routes.from[peer].copy_from(sources_[peer]);

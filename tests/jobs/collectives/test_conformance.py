@@ -11,7 +11,7 @@ SEVERAL_HOSTS = [(1, 1, 2, 2), (1, 2, 1), (1, 2, 2, 3, 2, 1, 2)]
 
 
 def backends(hosts):
-    return ["shm", "gloo"] if hosts in ONE_HOST else ["auto"]
+    return ["shm", "gloo"] if hosts in ONE_HOST else ["auto", "libfabric"]
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +44,13 @@ def test_a_collective_matches_numpy(checked, hosts, backend, name):
 @pytest.mark.exhaustive
 def test_data_around_the_size_of_a_slice_crosses_hosts(tmp_path):
     assert run(tmp_path, "conformance.check_slices", (1, 2, 2)) == [[True] * 15] * 3
+
+
+@pytest.mark.parametrize(
+    "hosts",
+    [pytest.param(n, marks=[pytest.mark.exhaustive] * (n != 6)) for n in (*range(2, 10), 16, 23)],
+)
+def test_many_hosts_on_both_transports(tmp_path, hosts):
+    options = {"backends": ["gloo", "libfabric"], "crosses": True, "patience": 3000}
+    for results in run(tmp_path, "conformance.check_backends", range(1, hosts + 1), **options):
+        assert {wrong == [] for each in results.values() for wrong, _ in each.values()} == {True}

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import numpy as np
@@ -123,6 +124,18 @@ def test_a_silent_rank_is_dropped_and_comes_back_as_a_newcomer(tmp_path):
         assert f"{job.name(0)} was cut off. 2 of 3" in job.log(1)
 
 
+def test_ranks_die_and_come_back_over_libfabric(tmp_path):
+    with ElasticJob(tmp_path, MIXED, env={"PADDLE_COLLECTIVE_BACKEND": "libfabric"}) as job:
+        for place, number in [(0, SIGKILL), (1, SIGTERM)]:
+            job.await_training(range(4))
+            job.processes[place].send_signal(number)
+            assert job.exit_code(place) in (-9, 143)
+            job.start(place)
+        job.await_training(range(4))
+        assert "libfabric.so" in Path(f"/proc/{job.processes[0].pid}/maps").read_text()
+        job.check_end(range(4), job.end_soon())
+
+
 def test_one_of_two_does_not_outlast_the_others_silence(tmp_path):
     env = {"PADDLE_COLLECTIVE_TIMEOUT": str(2 * SILENCE + 5)}
     with ElasticJob(tmp_path, (1, 2), env=env, min_ranks=1, signals=[(1, 3, int(SIGSTOP))]) as job:
@@ -155,7 +168,6 @@ def test_regroups_leave_nothing_behind(tmp_path, kind, times):
     for before, after in run(
         tmp_path, "elastic.regrouping", (1, 2, 1), env=env, kind=kind, times=times
     ):
-        print(before, after)
         assert after["VmRSS"] < before["VmRSS"] + 2048
         assert after["Threads"] <= before["Threads"] and after["files"] <= before["files"]
     assert len(os.listdir(tmp_path / "timeline")) == 3 * 8

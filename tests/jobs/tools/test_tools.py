@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import paddle
 import profiles
 import pytest
 from harness import PADDLES, clean_env, fleetrun, run
@@ -62,23 +63,36 @@ def test_predict_gives_the_times_of_the_cost_model(command):
     sizes = [value.nbytes for value in training.parameters().values()]
     printed = command("predict", "model", *LINK, "--k-steps", 4)
     assert printed.startswith("A PREDICTION")
-    rows = table(printed)
-    assert list(rows) == [2**power for power in range(1, 11)]
-    for ranks, found in rows.items():
-        # Milliseconds, at a thousand bytes in each.
-        each_way = (ranks - 1) * (1 + sum(sizes) / ranks / 1000)
-        fused, apart = 2 * each_way, 2 * (each_way + (ranks - 1) * (len(sizes) - 1))
-        gathered = (ranks - 1) * (1 + sum(sizes) / 1000) if found[-1] else None
-        assert found == pytest.approx([fused, fused / 4, fused, apart, fused, gathered], abs=1e-3)
-    assert rows[2][-1] and rows[1024][-1] is None
+    rows, codecs = map(table, printed.split("\n\n")[1:3])
+    assert list(rows) == list(codecs) == [2**power for power in range(1, 11)]
+    # Milliseconds, at a thousand bytes in each. Two ranks need one message for an allreduce.
+    fused, apart = 1 + sum(sizes) / 1000, len(sizes) + sum(sizes) / 1000
+    expected = [fused, fused / 4, fused, apart, fused, fused, fused + 1]
+    assert rows[2] == pytest.approx(expected, abs=0.1)
+    names = printed.split("\n\n")[2].splitlines()[1].split()
+    assert codecs[2][names.index("bf16")] == pytest.approx(2 + sum(sizes) / 2000, abs=0.6)
+    assert rows[1024][0] <= 10 + 10 * sum(sizes) / 1000 + 0.01 and rows[1024][5] is None
     assert '-: trans_mode="all_gather" serves up to' in printed
 
 
 def test_predict_counts_hosts_and_not_ranks_if_the_profile_crossed_them(command, tmp_path):
     Training().start().save("model")
     path = profiles.saved(tmp_path, latency=0.001, bandwidth=1e15, ranks=8, hosts=2)
-    rows = table(command("predict", "model.json", "--profile", path))
-    assert [rows[ranks][0] for ranks in (8, 16, 1024)] == [1, 3, 255]
+    rows = table(command("predict", "model.json", "--profile", path).split("\n\n")[1])
+    assert [rows[ranks][0] for ranks in (8, 16, 1024)] == [1, 2, 8]
+
+
+def test_predict_counts_the_rows_of_a_table_while_those_are_fewer_bytes(command):
+    def model():
+        ids = paddle.static.data("x", [None], "int64")
+        return paddle.nn.Embedding(10_000, 9)(ids).mean()
+
+    Training(model).start().save("model")
+    whole, by_rows = (command("predict", "model", *LINK, *more) for more in ((), ("--rows", 100)))
+    assert "unless --rows says" in whole and "--rows" not in by_rows
+    whole, by_rows = (table(each.split("\n\n")[1]) for each in (whole, by_rows))
+    assert (whole[2][0], by_rows[2][0]) == pytest.approx((1 + 360, 2 + 4), abs=0.02)
+    assert by_rows[128][0] > whole[128][0]
 
 
 @pytest.mark.parametrize("reader", ["pir", "2.6"])

@@ -9,6 +9,7 @@ from ....ops import settings
 from ....ops._core import add_plan, close_plan, note_feed
 from ....ops.cluster import Cluster
 from ....ops.exiting import leave_jobs_at_exit
+from ....ops.transports import load_transport, transport_of
 from ...analysis.gradients import Gradient
 from ...analysis.roles import Role
 from ...ir.eager import open_handle, run_op
@@ -44,7 +45,7 @@ class Exchange:
         """`parameters` are in the order in which their gradients are likely to be ready."""
         self._cluster, self._watched = cluster, list(parameters.values())
         types = {name: _type_of(each) for name, each in parameters.items()}
-        hosts = settings.memory_groups(settings.choose_backend(None), cluster)
+        hosts = settings.memory_groups(backend := settings.choose_backend(None), cluster)
         gradients = [
             Gradient(Var(None, name=name), Var(at, sparse=name in sparse), type_, at, len(types))
             for at, (name, type_) in enumerate(types.items())
@@ -65,7 +66,7 @@ class Exchange:
         self._spec = GradAllReduceSpec(
             rewriter="DataParallel",
             serves=Capability(0),
-            backend=Backend(hosts),
+            backend=Backend(hosts, transport=transport_of(backend)),
             cost=None,
             nrings=2,
             state=StateTable(tuple(Entry.of_variable(*e, Role.TRAINED) for e in types.items())),
@@ -89,6 +90,7 @@ class Exchange:
             key = f"paddle_collective.eager_{next(_numbers)}"
             add_plan(key, self._spec.document())
             weakref.finalize(self, close_plan, key).atexit = False
+            load_transport(self._spec.backend.transport, self._spec.backend.hosts)
             leave_jobs_at_exit()
             timeout = settings.choose_timeout(None)
             self._handle = open_handle(key, self._spec.fingerprint, self._cluster, timeout)

@@ -96,7 +96,8 @@ class GradAllReduce(Collective):
         accumulate_steps: Sum gradients locally, and average and update on every so-many-th run.
         sync_batch_norm: Let BatchNorm take its statistics over all replicas.
         min_ranks: Go on through failures, inside `elastic()`, while there are so many ranks.
-        backend: "auto" (or PADDLE_COLLECTIVE_BACKEND), "shm", "gloo", "nccl" or "paddle".
+        backend: "auto" (or PADDLE_COLLECTIVE_BACKEND), "shm", "gloo", "libfabric", "nccl" or
+            "paddle".
         timeout: Seconds to wait for a silent rank. Defaults to PADDLE_COLLECTIVE_TIMEOUT, then 600.
     """
 

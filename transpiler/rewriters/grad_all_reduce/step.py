@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...analysis.gradients import row_producers, row_to_add
@@ -38,6 +38,7 @@ END_STEP = OwnOp("end_step")
 class SharingSpec(Spec):
     adds_up: bool = unshown(False)  # in place of averaging
     tables: tuple[Table, ...] = ()  # dense gradients that may travel by rows
+    rows_used: int = field(default=0, compare=False, repr=False)  # of each, in a prediction
 
     @property
     def moves_ops(self) -> bool:
@@ -59,6 +60,22 @@ class SharingSpec(Spec):
             yield f"    by the rows that were used, if those are fewer bytes: {some(names)}"
         if self.sparse:
             yield f"    only the rows that were used of {some(self.sparse)}"
+
+    def _collectives(self, bucket: int) -> Iterator[tuple[str, int]]:
+        rest = self.buckets[bucket].nbytes
+        for table in (each for each in self.tables if each.bucket == bucket and self.rows_used):
+            whole = self.state.types[table.name].nbytes
+            yield "all_gather", 8 * self.replicas  # the counts
+            # Each row has its id beside it.
+            if (gathered := self.replicas * self.rows_used * (whole // table.rows + 4)) <= whole:
+                rest -= whole
+                yield "all_gather", gathered
+        yield from self._whole(bucket, rest)
+
+    def _whole(self, bucket: int, nbytes: int) -> Iterator[tuple[str, int]]:
+        """For the bytes that do not go by rows."""
+        if nbytes:
+            yield "all_reduce", nbytes
 
     def _gradients(self) -> str:
         number = sum(len(bucket.parameters) for bucket in self.buckets)

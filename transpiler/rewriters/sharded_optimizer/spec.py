@@ -51,6 +51,11 @@ class ShardedSpec(SharingSpec):
     def state_bytes(self) -> int:
         return sum(type_.nbytes for type_ in self.shard_types.values())
 
+    def _whole(self, bucket: int, nbytes: int) -> Iterator[tuple[str, int]]:
+        if nbytes:
+            yield "reduce_scatter" if self.scattered[bucket] else "all_reduce", nbytes
+        yield "all_gather", self.buckets[bucket].nbytes
+
     def explain_more(self) -> Iterator[str]:
         total, ranks = self.state_bytes, self.replicas
         where = f", swapped to {self.offload_dir}" if self.offload_dir else ", in memory"

@@ -9,7 +9,7 @@ namespace pdc {
 NetGroup::NetGroup(std::shared_ptr<Channel> channel, std::vector<int> ranks,
                    TransportFactory connect, Channel::Topic topic, Ways ways)
     : wires_(std::move(channel), std::move(ranks), std::move(connect), topic),
-      size_(ways.size = wires_.pattern().size),
+      size_(ways.size),
       me_(wires_.pattern().me),
       ways_(ways),
       opening_(wires_, ways.room()),

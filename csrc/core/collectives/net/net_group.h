@@ -9,7 +9,7 @@ namespace pdc {
 // idles. Those are in pipelines.cc.
 class NetGroup {
  public:
-  // All members make it together. It fills in the size of `ways`.
+  // All members make it together.
   NetGroup(std::shared_ptr<Channel> channel, std::vector<int> ranks, TransportFactory connect,
            Channel::Topic topic, Ways ways);
 

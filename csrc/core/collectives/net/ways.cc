@@ -20,15 +20,14 @@ class Cheapest {
   // `longest` is the most data in a message of the opening.
   void offer(const Way& way, double longest = 0) {
     const auto cost = [this](const Way& each) {
-      return each.messages * ways_.message_bytes + each.bytes;
+      return (each.messages + each.beside / 2) * ways_.message_bytes + each.bytes;
     };
     if (longest <= ways_.room() && (!best_ || cost(way) < cost(*best_))) best_ = way;
   }
-  // Those messages overlap, which leaves about half of their cost.
   void offer_direct(int phases, double part) {
     const double rounds = std::max<size_t>(1, divide_up(part, ways_.piece_bytes()));
-    const double messages = phases * std::max(rounds * (size - 1) / 2, 1.0);
-    offer({Way::Name::kDirect, levels + messages, phases * (size - 1) * part});
+    offer({Way::Name::kDirect, levels + phases - 1, phases * (size - 1) * part,
+           phases * rounds * (size - 1)});
   }
   // How often a member's parts are passed on.
   double hops() const {

@@ -19,8 +19,9 @@ struct Way {
     kChain,
     kBinaryTree,
   } name;
-  double messages;  // that follow each other
-  double bytes;     // that it sends meanwhile
+  double messages;    // that follow each other
+  double bytes;       // that it sends meanwhile
+  double beside = 0;  // more messages, which overlap. That leaves about half of their cost
 
   bool rides() const { return name <= Name::kFromRoot; }
 };

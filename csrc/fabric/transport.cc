@@ -1,0 +1,179 @@
+// The transport "libfabric". ops/transports.py compiles it when it is first asked for.
+//
+// Such an endpoint takes messages from anyone. So each member draws a secret, which only its peers
+// get, over the control channel. No message matches a receive unless its tag was made from that.
+#include "core/transport/transport.h"
+
+#include <rdma/fi_errno.h>
+#include <rdma/fi_tagged.h>
+
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "core/base/clock.h"
+#include "core/base/error.h"
+#include "core/base/hash.h"
+#include "fabric/endpoint.h"
+
+namespace pdc::fabric {
+namespace {
+
+class FabricTransport : public Transport {
+ public:
+  explicit FabricTransport(const TransportSetup& setup)
+      : me_(setup.member), own_(setup.address), peers_(setup.size) {
+    const std::string secret = make_nonce().substr(0, sizeof(uint64_t)), provider = own_.provider();
+    std::memcpy(&peers_[me_].secret, secret.data(), secret.size());
+    for (const int peer : setup.peers) setup.share(peer, provider + '\n' + secret + own_.name());
+    for (const int peer : setup.peers) {
+      const std::string card = setup.fetch(peer), theirs = card.substr(0, card.find('\n'));
+      if (theirs != provider) {
+        throw std::runtime_error(text("libfabric has the provider ", provider, " here, and ",
+                                      theirs, " on another host; set FI_PROVIDER alike on all"));
+      }
+      std::memcpy(&peers_[peer].secret, &card.at(theirs.size() + 1), secret.size());
+      peers_[peer].address = own_.insert(card.substr(theirs.size() + 1 + secret.size()));
+    }
+    thread_ = std::thread([this] { make_progress(); });
+  }
+  ~FabricTransport() override { close(); }
+
+  std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
+    return post(me_, to, tag, const_cast<void*>(data), bytes);
+  }
+  std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) override {
+    return post(from, me_, tag, data, bytes);
+  }
+  void abort() override {
+    std::lock_guard lock(mutex_);
+    fail("the transfer was aborted");
+  }
+
+ private:
+  struct Peer {
+    uint64_t secret = 0;
+    fi_addr_t address = FI_ADDR_UNSPEC;
+  };
+  struct Operation {
+    fi_context2 context;  // first: a completion has its address
+    bool is_send;
+    fi_addr_t peer;
+    uint64_t tag;
+    void* data;
+    size_t bytes;
+    Owned<fid_mr> region = {};
+    bool is_done = false;
+  };
+  struct FabricTransfer : Transfer {
+    FabricTransfer(FabricTransport& transport, Operation operation)
+        : transport(transport), operation(std::move(operation)) {}
+    ~FabricTransfer() override {
+      // Only that makes sure that the provider lets go of the memory.
+      if (!has_ended) transport.close();
+    }
+    void wait() override {
+      std::unique_lock lock(transport.mutex_);
+      transport.ended_.wait(lock,
+                            [this] { return operation.is_done || !transport.failure_.empty(); });
+      if (!(has_ended = operation.is_done)) throw std::runtime_error(transport.failure_);
+    }
+
+    FabricTransport& transport;
+    Operation operation;
+    bool has_ended = false;
+  };
+
+  std::unique_ptr<Transfer> post(int from, int to, uint64_t tag, void* data, size_t bytes) {
+    const bool is_send = from == me_;
+    const uint64_t secret_tag = mix(mix(peers_[to].secret, from), tag);
+    auto transfer = std::make_unique<FabricTransfer>(
+        *this, Operation{{}, is_send, peers_[to].address, secret_tag, data, bytes});
+    Operation& operation = transfer->operation;
+    std::lock_guard lock(mutex_);
+    if (!failure_.empty()) return transfer;
+    operation.region = own_.register_memory(data, bytes, is_send ? FI_SEND : FI_RECV);
+    ++under_way_;
+    if (!offer(operation)) {
+      refused_.push_back(&operation);
+      if (own_.can_sleep) fi_cq_signal(own_.queue.get());
+    }
+    if (!own_.can_sleep) has_work_.notify_one();
+    return transfer;
+  }
+
+  // Returns false if the provider has no room yet, or is still connecting.
+  bool offer(Operation& each) {
+    fid_ep* const endpoint = own_.endpoint.get();
+    void* const descriptor = each.region ? fi_mr_desc(each.region.get()) : nullptr;
+    const ssize_t result = each.is_send ? fi_tsend(endpoint, each.data, each.bytes, descriptor,
+                                                   each.peer, each.tag, &each.context)
+                                        : fi_trecv(endpoint, each.data, each.bytes, descriptor,
+                                                   FI_ADDR_UNSPEC, each.tag, 0, &each.context);
+    if (result < 0 && result != -FI_EAGAIN)
+      fail(text("libfabric refused a transfer (", fi_strerror(-result), ")"));
+    return result != -FI_EAGAIN;
+  }
+
+  // Providers move data only while their queue is read, and our caller may be waiting elsewhere.
+  void make_progress() {
+    fid_cq* const queue = own_.queue.get();
+    std::unique_lock lock(mutex_);
+    while (failure_.empty()) {
+      const int milliseconds = refused_.empty() ? kTick.count() : 1;
+      if (!own_.can_sleep && under_way_ == 0)
+        has_work_.wait_for(lock, std::chrono::milliseconds(1));
+      lock.unlock();
+      fi_cq_entry entries[32];
+      const ssize_t count =
+          own_.can_sleep ? fi_cq_sread(queue, entries, std::size(entries), nullptr, milliseconds)
+                         : fi_cq_read(queue, entries, std::size(entries));
+      if (!own_.can_sleep && count <= 0) std::this_thread::yield();
+      lock.lock();
+      for (ssize_t at = 0; at < count; ++at, --under_way_)
+        static_cast<Operation*>(entries[at].op_context)->is_done = true;
+      if (count > 0) ended_.notify_all();
+      if (fi_cq_err_entry error{}; count == -FI_EAVAIL && fi_cq_readerr(queue, &error, 0) > 0) {
+        fail(text("a transfer failed in libfabric (", fi_strerror(error.err), ")"));
+      }
+      for (Operation* each : std::exchange(refused_, {})) {
+        if (failure_.empty() && !offer(*each)) refused_.push_back(each);
+      }
+    }
+  }
+
+  void fail(const std::string& symptom) {
+    if (failure_.empty()) failure_ = symptom;
+    ended_.notify_all();
+  }
+
+  void close() {
+    std::call_once(closed_, [this] {
+      FabricTransport::abort();
+      if (own_.can_sleep) fi_cq_signal(own_.queue.get());
+      thread_.join();
+      own_.endpoint.reset();
+    });
+  }
+
+  const int me_;
+  Endpoint own_;
+  std::vector<Peer> peers_;  // by member
+  std::once_flag closed_;
+
+  std::mutex mutex_;
+  std::condition_variable ended_, has_work_;
+  std::deque<Operation*> refused_;
+  size_t under_way_ = 0;
+  std::string failure_;
+  std::thread thread_;
+};
+
+[[maybe_unused]] const bool kHasFabric = transports().add(
+    "libfabric",
+    [](const TransportSetup& setup) { return std::make_unique<FabricTransport>(setup); });
+
+}  // namespace
+}  // namespace pdc::fabric
