@@ -83,7 +83,7 @@ def _train(min_ranks: int, save_every: int) -> None:
     exe, place = paddle.static.Executor(paddle.CPUPlace()), plan.rank
     exe.run(startup)
     Path(f"process.{place}").write_text(str(os.getpid()))
-    first = transpiler.load_checkpoint(plan, "saved", missing_ok=True) or 0
+    first = (transpiler.load_checkpoint(plan, "saved", missing_ok=True) or {"steps": 0})["steps"]
     batch = WIDE._replace(batch=RANKS * WIDE.batch).batch_for(0)
     steps = os.open(f"steps.{place}", os.O_CREAT | os.O_WRONLY)
     for step in transpiler.elastic(plan, 2**50) if min_ranks else itertools.count(first):
@@ -91,7 +91,7 @@ def _train(min_ranks: int, save_every: int) -> None:
         exe.run(main, {name: each[plan.rank :: plan.size] for name, each in batch.items()}, [loss])
         if save_every and (step + 1) % save_every == 0:
             began = time.monotonic()
-            transpiler.save_checkpoint(plan, "saved", step + 1)
+            transpiler.save_checkpoint(plan, "saved", {"steps": step + 1})
             with open("saves", "a") as saves:
                 print(time.monotonic() - began, file=saves)
 

@@ -97,7 +97,7 @@ def measure(rounds: int) -> None:
                 for times, more in zip(
                     (plain, elastic), interleave(trials, rounds).values(), strict=True
                 ):
-                    times += more
+                    times.extend(more)
         ratio = median_of(operator.truediv, elastic, plain)
         print(f"  {name:6}{median(plain):8.2f}{median(elastic):8.2f}{ratio:8.3f}")
         verdict("at most 1.03x", ratio <= 1.03)

@@ -3,6 +3,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "core/base/error.h"
@@ -52,6 +53,9 @@ Endpoint::Endpoint(const std::string& address) {
     throw CommunicationError(text("libfabric has no provider of efa, verbs or tcp for ", address,
                                   ". Check FI_PROVIDER, and run `paddle-collective doctor`."));
   }
+  // Longer messages would wait for a request, which TCP delivers behind the peer's own data. That
+  // halves the bandwidth. Under verbs this limit must be the buffers' size.
+  if (provider() == "tcp;ofi_rxm") setenv("FI_OFI_RXM_EAGER_LIMIT", "2097152", 0);
   check(open(fabric, fi_fabric, info->fabric_attr), "open its fabric");
   check(open(domain, fi_domain, fabric.get(), info.get()), "open a domain");
   fi_cq_attr of_queue{};

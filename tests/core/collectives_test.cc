@@ -140,7 +140,8 @@ TEST(large_parts_are_right_whether_they_are_pulled_or_boxed_and_also_in_place) {
       const auto work = [&](Hierarchy& ranks) { ranks.exchange(call, routes); };
       communicator.wait(communicator.start(call, work, Communicator::Waiting::kSoon));
       communicator.run(broadcast, Buffer(spread.data(), kPart));
-      for (size_t at = 0; at < got.size(); ++at) CHECK(got[at] == char(turn + 3 * (at / kPart) + rank));
+      for (size_t at = 0; at < got.size(); ++at)
+        CHECK(got[at] == char(turn + 3 * (at / kPart) + rank));
       CHECK(spread == std::vector<char>(kPart, turn + 2));
     }
   });
@@ -149,7 +150,8 @@ TEST(large_parts_are_right_whether_they_are_pulled_or_boxed_and_also_in_place) {
 TEST(the_faster_way_stays_after_its_trials) {
   for (const double pulled : {0.5, 2.0}) {
     PullTrials trials;
-    while (!trials.is_over()) trials.note(trials.pulls() ? pulled : 1, PullTrials::Times(trials.times()));
+    while (!trials.is_over())
+      trials.note(trials.pulls() ? pulled : 1, PullTrials::Times(trials.times()));
     CHECK(trials.pulls() == (pulled < 1));
   }
 }

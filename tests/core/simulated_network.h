@@ -77,6 +77,7 @@ class SimulatedNetwork {
     void* data;
     size_t bytes;
     bool is_done = false;
+    uint64_t number = 0;  // in the order of posting
   };
   struct Port : pdc::Transport {
     Port(SimulatedNetwork& network, int host) : network(network), host(host) {}
@@ -96,21 +97,28 @@ class SimulatedNetwork {
 
   std::unique_ptr<Half> post(const Key& key, std::unique_ptr<Half> own) {
     std::lock_guard lock(mutex_);
+    own->number = ++posted_;
     const auto [entry, is_first] = unmatched_.emplace(key, own.get());
     if (is_first) return own;
     Half *from = unmatched_.extract(entry).mapped(), *to = own.get();
     if (own->host == std::get<0>(key)) std::swap(from, to);
     std::memmove(to->data, from->data, from->bytes);
-    Host& sender = hosts_[from->host];
-    const double start = std::max(now_, sender.sends_from), length = from->bytes / rate_;
-    ends_.emplace(sender.sends_from = start + length, from);
-    heads_.emplace(start + latency_, std::pair(to, length));
+    matched_[from->number] = {from, to};
     return own;
   }
 
   // Once no host runs, time passes until one does.
   void pause() {
-    for (--running_; running_ == 0 && !(ends_.empty() && heads_.empty());) {
+    if (--running_ > 0) return;
+    // Of those that can leave at one moment, a host's go in its own order.
+    for (const auto& entry : std::exchange(matched_, {})) {
+      const auto [from, to] = entry.second;
+      double& free = hosts_[from->host].sends_from;
+      const double start = std::max(now_, free), length = from->bytes / rate_;
+      ends_.emplace(free = start + length, from);
+      heads_.emplace(start + latency_, std::pair(to, length));
+    }
+    while (running_ == 0 && !(ends_.empty() && heads_.empty());) {
       if (!heads_.empty() && (ends_.empty() || heads_.begin()->first <= ends_.begin()->first)) {
         const auto head = heads_.extract(heads_.begin());
         const auto [half, length] = head.mapped();
@@ -136,7 +144,9 @@ class SimulatedNetwork {
   std::mutex mutex_;
   int running_ = 0;
   double now_ = 0;
+  uint64_t posted_ = 0;
   std::map<Key, Half*> unmatched_;
+  std::map<uint64_t, std::pair<Half*, Half*>> matched_;  // by the number of the send
   // By time: when the first byte of a message arrives, and when a half is done.
   std::multimap<double, std::pair<Half*, double>> heads_;
   std::multimap<double, Half*> ends_;

@@ -13,7 +13,9 @@ class PullTrials {
   struct Times {
     double boxed = INFINITY, pulled = INFINITY;
 
-    void merge(const Times& other) { *this = {std::min(boxed, other.boxed), std::min(pulled, other.pulled)}; }
+    void merge(const Times& other) {
+      *this = {std::min(boxed, other.boxed), std::min(pulled, other.pulled)};
+    }
   };
 
   bool is_over() const { return calls_ >= kCalls; }

@@ -80,7 +80,8 @@ void ShmGroup::pull_broadcast(const Call& call, const Buffer& buffer, const Merg
     });
     return has_all;
   };
-  pull_or(call, all.bytes, me_ != root || offered(me_, root), read, [&] { run_boxed(call, buffer, merge); });
+  pull_or(call, all.bytes, me_ != root || offered(me_, root), read,
+          [&] { run_boxed(call, buffer, merge); });
 }
 
 void ShmGroup::pull_exchange(const Call& call, const Routes& routes) {
