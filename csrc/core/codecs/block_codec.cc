@@ -46,7 +46,7 @@ class BlockCodec : public Codec {
     // All is expected first, and sent as soon as it exists, so the link never waits for a thread.
     std::vector<Members::Exchange> contributions, results;
     for (size_t slice = 0; slice < slices(); ++slice) {
-      contributions.push_back(members.expect(to_servers(slice, members.me())));
+      contributions.push_back(members.expect(to_servers(slice, members.me()), slices() > 1));
       results.push_back(members.expect(from_servers(slice, members.me())));
     }
     for (size_t slice = 0; slice < slices(); ++slice) {

@@ -10,10 +10,10 @@ double Members::weight(int member) const {
   return (ranks_.spans_hosts() ? ranks_.hosts_[member].size() : 1.0) / ranks_.size();
 }
 
-Members::Exchange Members::expect(Routes routes) {
+Members::Exchange Members::expect(Routes routes, bool is_pipelined) {
   Exchange exchange{std::move(routes), exchanges_++, {}};
   if (exchange.number == 0 && ranks_.spans_hosts())
-    are_whole_ = ranks_.net_->is_small(exchange.routes);
+    are_whole_ = !is_pipelined && ranks_.net_->is_small(exchange.routes);
   if (!are_whole_) {
     ranks_.net_->expect(call_, exchange.routes, exchange.number, exchange.transfers);
   }

@@ -27,8 +27,8 @@ class Members {
   double weight(int member) const;
 
   // The three steps of an exchange, of which many may be under way. All members take the same
-  // steps in the same order. None sends to itself.
-  Exchange expect(Routes routes);
+  // steps in the same order. None sends to itself. Those of a pipeline always overlap.
+  Exchange expect(Routes routes, bool is_pipelined = false);
   void send(Exchange& exchange);
   void await(Exchange& exchange);
   // In place of those: the sum over members, which is the simplest way to share packed values.

@@ -128,6 +128,13 @@ def test_version_1_of_the_format_still_reads(tmp_path):
     assert "slowest rank is rank 1, by 19.3 ms" in Page(tmp_path).text
 
 
+def test_a_timeline_of_version_2_opens_with_its_members_and_changes(tmp_path):
+    main(["report", str(TESTS / "data/timeline-2"), "-o", str(tmp_path)])
+    text = Page(tmp_path).text
+    assert re.search("Job of 2 ranks, regrouped.*has died. 2 of 3 ranks go on from step 5", text)
+    assert re.search("slowest rank is rank [12],", text) and "no file here" not in text
+
+
 def test_what_is_no_timeline_is_refused_by_name(tmp_path):
     def refusal(*words):
         with pytest.raises(SystemExit) as raised:
