@@ -296,7 +296,7 @@ class World {
   }
 
   void send(int place) {
-    const auto [status, audience] = edit(place).take_news();
+    const auto [status, audience, deaths] = edit(place).take_news();
     if (audience.empty()) return;
     const auto sent =
         std::make_shared<Sent>(Sent{*pdc::Status::in(status), std::hash<std::string>()(status)});

@@ -135,7 +135,7 @@ class Step:
                     capture.forward.line_with(name),
                     "Do that outside loss_fn, or keep the value in a tensor.",
                 )
-        elif cause != SHAPE:
+        elif cause != SHAPE and not any(name in each.written for each in self._captures):
             say_once(
                 f"{cause} has changed, so the step is captured again. That is slow: keep a number "
                 "that changes often in a tensor."

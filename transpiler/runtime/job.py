@@ -1,6 +1,7 @@
 """Where a running plan has its state."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -11,11 +12,11 @@ from ..errors import CheckpointError
 from ..ir import Program
 from ..ir.writer import STEPS_KEY
 from ..plan.state import Entry, Placement
-from ..rewrite.emitter import handle_name
+from ..rewrite.emitter import Emitter, handle_name
 from ..rewrite.paddle_emitter import WEIGHT_SUMS, sum_name
 from .hooks import Shards
 from .plan import Plan
-from .programs import executor_for
+from .programs import executor_for, program_of
 from .replicas import open_replicas
 from .scopes import has_value, read
 from .writes import watch_writes
@@ -48,6 +49,14 @@ class Job:
             self._threads.run_once(program)
         else:
             executor_for(self.plan).run(program, scope=self.scopes[0])
+
+    def run_often(self, key: object, build: Callable[[Emitter], None]) -> None:
+        """Paddle leaks a little with each new executor and program, so these are kept by key."""
+        errands = self.plan.life_in(self.scopes[0]).errands
+        if key not in errands:
+            errands[key] = executor_for(self.plan), program_of(self.plan, build)
+        executor, program = errands[key]
+        self.run(program) if self._threads else executor.run(program, scope=self.scopes[0])
 
     def note_changes(self) -> None:
         if self.plan.key:

@@ -22,6 +22,7 @@ class Life:
 
     checkpoints: list[str] = field(default_factory=list)
     watch: object = None  # of writes.py
+    errands: dict[object, tuple[Any, Program]] = field(default_factory=dict)  # of Job.run_often
     # Only where Paddle's ops serve.
     runs: int = 0
     is_in_run: bool = False

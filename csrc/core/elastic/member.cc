@@ -127,8 +127,7 @@ void Member::publish() {
   const Message message{Message::Type::kStatus, 0, 0, std::move(news.status)};
   for (const ProcessId peer : news.audience) links_->send(peer, message);
   if (membership_.is_in_view()) changed_.notify_all();
-  const std::set<ProcessId>& dead = membership_.status().history.dead;
-  died_.insert(dead.begin(), dead.end());
+  died_.merge(news.deaths);
   note_absences();
 }
 

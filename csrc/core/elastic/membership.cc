@@ -100,7 +100,7 @@ Membership::News Membership::take_news() {
       first == own_ || (status_.phase != Phase::kReady && view_.ballot.leader == own_);
   const bool is_telling = status_.phase == Phase::kTelling;
   status_.listens = leads || is_telling;
-  News news{status_.bytes(), {}};
+  News news{status_.bytes(), {}, std::exchange(deaths_, {})};
   const bool has_changed = std::exchange(sent_, news.status) != news.status;
   const uint64_t start = status_.history.latest ? status_.history.latest->start : 0;
   for (Peer& peer : peers_) {
@@ -125,6 +125,7 @@ void Membership::turn_ready() {
 }
 
 void Membership::advance() {
+  deaths_.insert(status_.history.dead.begin(), status_.history.dead.end());
   for (;;) {
     const auto before = std::pair(status_.phase, status_.attempt);
     if (is_in_view() || is_superseded_) return;

@@ -29,6 +29,7 @@ class Membership {
   struct News {
     std::string status;
     std::vector<ProcessId> audience;
+    std::set<ProcessId> deaths;  // since the last. A new view's history no longer has them
   };
 
   Membership(ProcessId own, int places, int min_ranks, int root = -1);
@@ -115,6 +116,7 @@ class Membership {
   View view_;
   std::vector<Peer> peers_;      // that are linked, by place
   std::set<ProcessId> cut_off_;  // since the view was installed
+  std::set<ProcessId> deaths_;
   std::string sent_;
   uint64_t now_ = 0;
   bool may_start_short_ = false, has_trained_ = false, has_left_ = false, is_superseded_ = false;

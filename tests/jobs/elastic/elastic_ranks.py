@@ -1,5 +1,6 @@
 """An elastic training script, and the same in one process on the whole batch."""
 
+import ctypes
 import gc
 import os
 import re
@@ -188,6 +189,41 @@ def with_traps(namespaces=(), **arguments):
     return train(**arguments)
 
 
+class _Heap(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def owing_through_a_join():
+    """One step has a gradient of ones, which top-k takes 100 steps to deliver."""
+
+    def model():
+        zeros = nn.initializer.Constant(0)
+        weight = paddle.static.create_parameter([10, 10], "float32", default_initializer=zeros)
+        return (paddle.static.data("x", [None, 10, 10]) * weight).sum([1, 2]).mean()
+
+    own = Training(model, lambda: optimizer.SGD(1.0))
+    plan = own.transpile(min_ranks=1, compression=TopK(0.01, warmup_steps=0)).plan
+    for step in elastic(plan, 130, scope=own.start().scope):
+        own.run({"x": np.full((2, 10, 10), step == 0)})
+        print("step", step, flush=True)
+        time.sleep(0.3 * (plan.size < 3))
+    return own.parameters()
+
+
+def breaking_after_a_lost_save(saves_again):
+    model = Static("plain", 1)
+    for step in elastic(model.plan, 9, **model.where):
+        model.step([step])
+        if step == 3:
+            if own_rank() == 1:
+                time.sleep(0.5)
+                os.kill(os.getpid(), signal.SIGKILL)
+            save_checkpoint(model.plan, "saved", **model.where)
+            break
+    if saves_again:
+        save_checkpoint(model.plan, "saved", **model.where)
+
+
 def regrouping(kind, times):
     """After every round. Gives what the process holds after the first 60, and at the end."""
     model, usage, views = Static(kind, 1), [], []
@@ -200,6 +236,9 @@ def regrouping(kind, times):
             gc.collect()
             status = dict(re.findall(r"(\w+):\s+(\d+)", Path("/proc/self/status").read_text()))
             held = {name: int(status[name]) for name in ("VmRSS", "Threads")}
+            libc = ctypes.CDLL(None)
+            libc.mallinfo2.restype = _Heap
+            held["heap"] = libc.mallinfo2().counts[7] >> 10  # in use
             usage.append(held | {"files": len(os.listdir("/proc/self/fd"))})
         if len(views) > 60 + times and not model.plan.void:
             return usage

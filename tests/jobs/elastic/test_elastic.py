@@ -87,11 +87,30 @@ def test_a_job_that_breaks_in_a_void_step_fails(tmp_path):
         assert job.exit_code(0) == 1 and "was left in a void step" in job.log(0)
 
 
+@pytest.mark.parametrize("saves_again", [False, True])
+def test_a_job_that_breaks_without_its_last_save_fails(tmp_path, saves_again):
+    with ElasticJob(
+        tmp_path, (1, 1), "elastic.breaking_after_a_lost_save", saves_again=saves_again
+    ) as job:
+        assert job.exit_code(0) == (not saves_again), job.logs()
+        assert ("Save once more after the loop" in job.log(0)) != saves_again
+    assert (tmp_path / "saved").exists() == saves_again
+
+
+@pytest.mark.parametrize("hosts", [(1, 1, 2), pytest.param(ONE_HOST, marks=slow)])
+def test_what_a_codec_owes_is_delivered_whole_although_a_rank_joins(tmp_path, hosts):
+    with ElasticJob(tmp_path, hosts, "elastic.owing_through_a_join", absent=[0]) as job:
+        job.await_log(1, "step 1")
+        job.start(0)
+        for weights in job.results():
+            np.testing.assert_allclose(*weights.values(), -1, rtol=1e-6)
+
+
 def test_sigterm_makes_no_step_void(tmp_path):
     with ElasticJob(tmp_path, ONE_HOST, steps=12, signals=[(0, 5, int(SIGTERM))]) as job:
         assert [each["voids"] for each in job.check_end([1, 2], 12)] == [0, 0]
         assert job.exit_code(0) == 143 and not (tmp_path / "result.0").exists()
-        assert f"{job.name(0)} has left. 2 of 3 ranks go on from step 7" in job.log(1)
+        assert f"{job.name(0)} has left. 2 of 3 ranks go on from step 6" in job.log(1)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +187,8 @@ def test_regroups_leave_nothing_behind(tmp_path, kind, times):
     for before, after in run(
         tmp_path, "elastic.regrouping", (1, 2, 1), env=env, kind=kind, times=times
     ):
-        assert after["VmRSS"] < before["VmRSS"] + 2048
+        # In KiB. The kernel gives the heap 2 MiB at a time.
+        assert after["heap"] < before["heap"] + 256 and after["VmRSS"] < before["VmRSS"] + 4608
         assert after["Threads"] <= before["Threads"] and after["files"] <= before["files"]
     assert len(os.listdir(tmp_path / "timeline")) == 3 * 8
 

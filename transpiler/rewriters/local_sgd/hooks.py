@@ -15,7 +15,6 @@ from ...rewrite.emitter import Emitter
 from ...runtime.hooks import Hooks
 from ...runtime.job import Job
 from ...runtime.plan import Plan
-from ...runtime.programs import program_of
 from ...runtime.scopes import handle_in, read
 from .spec import SNAPSHOT, VELOCITY, LocalSgdSpec
 
@@ -76,7 +75,7 @@ class LocalSgdHooks(Hooks):
 
 
 def _run(job: Job, op: OwnOp) -> None:
-    job.run(program_of(job.plan, lambda emit: emit.add(op, emit.variables(job.state.averaged))))
+    job.run_often(op.name, lambda emit: emit.add(op, emit.variables(job.state.averaged)))
 
 
 def _checksums(plan: Plan, scope: Any, is_whole: bool = False) -> _AsLeft:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
 
 from ....ops import CommunicationError, _core, settings
@@ -26,7 +27,7 @@ class Group:
         self._plan, self._places, self.handle = plan, places, handle
         self.members: list[Member] = []
         self._reported: list[Member] = []
-        self._died: set[int] = set()  # of those
+        self._fates: dict[int, str] = {}  # of those that are known to have ended
         self._since: float | None = None  # when the change began that is not yet reported
         self.tries = 0
         cluster, spec, silence = places.cluster, places.spec, settings.choose_silence()
@@ -44,7 +45,8 @@ class Group:
         while self._await_view(while_waiting):
             plan = self._plan
             self._take_members([Member(*each) for each in self.own.members()])
-            self._died |= {each.id for each in self._reported if self.own.has_died(each.id)}
+            dead = (each.id for each in self._reported if self.own.has_died(each.id))
+            self._fates = dict.fromkeys(dead, "has died") | self._fates
             places = [each.place for each in self.members]
             plan.cluster, plan.spec = self._places.of_members(plan.spec, places)
             plan.rank = plan.cluster.rank
@@ -87,12 +89,15 @@ class Group:
                 f"step. The last cause: {self.own.why_view_ended()} See the other ranks' logs too."
             )
 
-    def report(self, step: int, was_planned: bool) -> None:
+    def note_leavers(self, by_rank: list[bool]) -> None:
+        self._fates |= {each.id: "has left" for each in compress(self.members, by_rank)}
+
+    def report(self, step: int) -> None:
         """One line for all that has changed since the last."""
         before, now = {each.id for each in self._reported}, {each.id for each in self.members}
-        endpoints, death = self._places.cluster.endpoints, "has left" if was_planned else "has died"
+        endpoints = self._places.cluster.endpoints
         gone = (each for each in self._reported if each.id not in now)
-        events = [(each, death if each.id in self._died else "was cut off") for each in gone]
+        events = [(each, self._fates.get(each.id, "was cut off")) for each in gone]
         events += (
             (each, "has joined")
             for each in self.members
@@ -109,4 +114,4 @@ class Group:
             say(line)
             if before:
                 self.own.note_change(line)
-        self._reported, self._died, self._since = self.members, set(), None
+        self._reported, self._fates, self._since = self.members, {}, None

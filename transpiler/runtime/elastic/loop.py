@@ -29,6 +29,10 @@ _LEFT_VOID = (
     "elastic() was left in a void step, so the model lacks that step, and its save was not made. "
     "Leave the loop only `if not plan.void`, and resume from the last checkpoint."
 )
+_LEFT_UNSAVED = (
+    "elastic() was left, and a failure has cost the save in its last step. Save once more after "
+    "the loop, or resume from the checkpoint before."
+)
 
 
 def elastic(
@@ -90,7 +94,7 @@ class _Loop:
 
     def steps(self, stop: int) -> Iterator[int]:
         at = self._at
-        atexit.register(self._refuse_void_end, os.getpid())
+        atexit.register(self._refuse_short_end, os.getpid())
         try:
             with self._leaving_on_sigterm():
                 while self._prepare_step(stop):
@@ -102,17 +106,14 @@ class _Loop:
                         if self._repeats and at.runs % self._runs_in_update == 0:
                             self._mark.set(at)
             tell_launcher("finished")
-        except GeneratorExit:
-            if self._lost_save:
-                say("the loop was left, and a failure has cost its last save.")
-            raise
         finally:
             self.is_over = True
 
-    def _refuse_void_end(self, process: int) -> None:
+    def _refuse_short_end(self, process: int) -> None:
         """At exit, since `break` tells an iterator nothing, and its closing cannot raise."""
-        if self._is_in_step and self._plan.void and process == os.getpid():
-            say(_LEFT_VOID)
+        is_unsaved = self._lost_save and self._lost_save[0] == self._position()
+        if self._is_in_step and (self._plan.void or is_unsaved) and process == os.getpid():
+            say(_LEFT_VOID if self._plan.void else _LEFT_UNSAVED)
             tell_launcher("finished")
             sys.stdout.flush()
             os._exit(1)
@@ -148,7 +149,7 @@ class _Loop:
         try:
             with self._opened() as where:
                 Job(*where).note_changes()
-            self._group.ranks.each(lambda: None)
+            self._group.note_leavers(self._group.ranks.each(lambda: self._is_leaving))
         finally:
             self._leave_if_asked()
         self._must_regroup = True
@@ -158,7 +159,7 @@ class _Loop:
         self._recovery.complete()
         if self._repeats:
             self._mark.set(self._at)
-        self._group.report(self._at.step, self._is_planned)
+        self._group.report(self._at.step)
         self._is_incomplete = self._is_planned = False
         tell_launcher("member")
 
@@ -232,6 +233,8 @@ class _Loop:
                 "the program must run at most once in each step of elastic(), which repeats whole "
                 "steps. Make each run a step; to evaluate, run a clone with for_test=True."
             )
+        if self._is_leaving:  # perhaps only since the step began
+            self._set_mode()
         self._is_running = True
         try:
             yield
@@ -259,6 +262,7 @@ class _Loop:
             if self._plan.void:
                 raise RuntimeError(_LEFT_VOID)
             action()
+            self._lost_save = None if saving else self._lost_save
             return
         # After a failure, some members may be past this call.
         if not self._is_incomplete and self._at.step > self._at.apart_until:

@@ -15,7 +15,6 @@ from ....ops._core import resume
 from ...analysis.roles import Role
 from ..job import Job
 from ..plan import Plan
-from ..programs import program_of
 from ..scopes import read
 from .copying import copy_tensors
 from .group import Group
@@ -44,7 +43,6 @@ class Recovery:
         self._opened, self._progress, self._script = opened, progress, script
         self._start, self._residuals = Start(job, plan.places), Residuals()
         self.group = Group(plan, plan.places, job.handles[0])
-        self._start_up = program_of(plan, plan.hooks.start_up) if job.state.averaged else None
         self._donor = 0
 
     def regroup(self, step: int, while_waiting: Callable[[], None]) -> bool:
@@ -76,15 +74,15 @@ class Recovery:
                 values = read(job.scopes[0], each.name)
                 job.scopes[0].find_var(each.source).get_tensor().set(values, paddle.CPUPlace())
             own.rounds = rounds if is_behind else own.rounds
-        if self._start_up:
+        if job.state.averaged:
             own.apart_until = max(each.step for each in holders.values())
             own.is_overdue = any(each.is_overdue for each in holders.values())
             self._restart(job)
 
     def _restart(self, job: Job) -> None:
         resume(self.group.handle, self._progress.runs, [])
-        if self._start_up:
-            job.run(self._start_up)
+        if job.state.averaged:
+            job.run_often("start-up", job.plan.hooks.start_up)
             job.accept_changes()
 
     def complete(self) -> None:

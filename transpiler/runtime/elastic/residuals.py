@@ -1,4 +1,7 @@
-"""Carries a codec's state from one group to the next. What a lost rank had is lost."""
+"""Carries a codec's state from one group to the next. What a lost rank had is lost.
+
+Where the workers change, each gets the mean of what the others owed, so the model is owed the same.
+"""
 
 from collections import defaultdict
 from typing import Any
@@ -8,13 +11,12 @@ import paddle
 from numpy.typing import NDArray
 
 from ....ops._core import add_between_steps, codec_pieces
-from ...ir import Program
+from ...codecs.packing import workers_of
 from ...ir.graph import TensorType
 from ...ir.writer import COUNTER
 from ...rewrite.emitter import CODEC_STATE_KEY, CODEC_STEPS_KEY, KEEP_CODEC_STATE
 from ..checkpoint.unsent import OF_EACH_WORKER, pieces_of
 from ..job import Job
-from ..programs import program_of
 from ..scopes import read
 from .group import Group
 
@@ -25,20 +27,20 @@ _Parts = dict[tuple[str, str], list[tuple[int, NDArray[Any]]]]
 class Residuals:
     def __init__(self) -> None:
         self._held: _Parts | None = None  # between two groups
-        self._programs: dict[int, Program] = {}  # by the size of the state
+        self._share = 0.0  # that this rank had in the mean, when it held those
 
     def take_out(self, job: Job) -> None:
         """While the plan is still that of the old group."""
         if self._held is not None:
             return
-        self._held = defaultdict(list)
+        self._held, self._share = defaultdict(list), _share_of(job)
         if pieces := list(pieces_of(job, job.plan.rank)):
             state = read(job.scopes[0], f"{job.plan.key}{CODEC_STATE_KEY}")[_copy_in_use(job)]
             for kind, name, first, place in pieces:
                 self._held[kind, name].append((first, state[place]))
 
     def drop(self) -> None:
-        self._held = {}
+        self._held, self._share = {}, 0
 
     def share_out(self, job: Job, group: Group) -> None:
         """All members call it."""
@@ -53,6 +55,7 @@ class Residuals:
                     sizes[kind, names[tensor]] = max(sizes[kind, names[tensor]], first + count)
             has_factors = group.ranks.each(lambda: any(k == "factor" for k, _ in self._held or ()))
             gives_factors = has_factors[job.plan.rank] and not any(has_factors[: job.plan.rank])
+            are_same = all(group.ranks.each(lambda: self._share == _share_of(job)))
             state = np.zeros((2, packing.state_size if places else 0), "float32")
             in_use = state[_copy_in_use(job)]
             for (kind, name), size in sizes.items():
@@ -60,7 +63,9 @@ class Residuals:
                 if kind != "factor" or gives_factors:
                     for first, values in self._held.get((kind, name), ()):
                         whole[first:][: len(values)] = values
-                if kind not in OF_EACH_WORKER:
+                if kind in OF_EACH_WORKER and not are_same:
+                    whole *= self._share
+                if kind not in OF_EACH_WORKER or not are_same:
                     add_between_steps(group.handle, whole)
                 for first, place in places.get((kind, name), ()):
                     in_use[place] = whole[first:][: place.stop - place.start]
@@ -72,11 +77,14 @@ class Residuals:
         if state.size:
             types[name := f"{job.plan.key}{CODEC_STATE_KEY}"] = TensorType("float32", state.shape)
             job.scopes[0].var(name).get_tensor().set(state, paddle.CPUPlace())
-        if state.size not in self._programs:
-            self._programs[state.size] = program_of(
-                job.plan, lambda emit: emit.add(KEEP_CODEC_STATE, emit.variables(types, types))
-            )
-        job.run(self._programs[state.size])
+        job.run_often(
+            state.size, lambda emit: emit.add(KEEP_CODEC_STATE, emit.variables(types, types))
+        )
+
+
+def _share_of(job: Job) -> float:
+    workers = workers_of(job.spec.backend.hosts, 1)
+    return sum(len(each) for each in workers if each[0] == job.plan.rank) / job.spec.replicas
 
 
 def _copy_in_use(job: Job) -> int:

@@ -81,7 +81,10 @@ double Weights::share() {
 
 void Weights::end_update(bool were_unequal) {
   if (wants_to_log_ && (were_unequal || were_unequal_)) {
-    log("the batches have unequal counts, so each gradient is weighed by its own, as in one "
+    static std::once_flag once;  // an elastic job has new replicas after each change
+    std::call_once(
+        once, log,
+        "the batches have unequal counts, so each gradient is weighed by its own, as in one "
         "process. If your loss already corrects for that, pass weight=1 to transpile() or "
         "compile().");
     wants_to_log_ = false;
