@@ -118,7 +118,7 @@ class SimulatedNetwork {
       ends_.emplace(free = start + length, from);
       heads_.emplace(start + latency_, std::pair(to, length));
     }
-    while (running_ == 0 && !(ends_.empty() && heads_.empty());) {
+    while (running_ == 0 && !(ends_.empty() && heads_.empty())) {
       if (!heads_.empty() && (ends_.empty() || heads_.begin()->first <= ends_.begin()->first)) {
         const auto head = heads_.extract(heads_.begin());
         const auto [half, length] = head.mapped();
