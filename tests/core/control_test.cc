@@ -212,7 +212,7 @@ TEST(a_timeline_keeps_two_parts_and_each_begins_with_the_declarations) {
   int parts = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder)) {
     const std::string part = text(std::ifstream(file.path()).rdbuf());
-    CHECK(part.size() < 1300 && contains(part, "declared\n") && contains(part, "\"version\":1"));
+    CHECK(part.size() < 1300 && contains(part, "declared\n") && contains(part, "\"version\":2"));
     all += part;
     ++parts;
   }

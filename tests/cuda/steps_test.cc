@@ -207,6 +207,8 @@ TEST(power_sgd_comes_through_gradients_of_zero_and_of_rank_one) {
                   });
 }
 
+TEST(power_sgd_matches_on_one_rank) { check_codec({{0}, 1}, kOnOneGpu, kCodecs[5]); }
+
 TEST(updates_that_take_the_momentum_before_the_codec_match) {
   for (const std::string kind : {"momentum", "codec momentum", "frozen adam"}) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {

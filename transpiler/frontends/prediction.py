@@ -1,6 +1,5 @@
 """The time for which each rewriter would communicate, at numbers of ranks that never ran."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ from ..errors import TranspileError
 from ..ir.graph import Graph
 from ..plan.spec import Backend
 from ..rewriters.collective import Collective, planner
-from ..rewriters.grad_all_reduce.step import SharingSpec
 
 
 class Prediction(NamedTuple):
@@ -53,10 +51,8 @@ def predict(
             groups = tuple(rank // width for rank in range(size))
             try:
                 spec = specify(Backend(groups), cost)
-                if isinstance(spec, SharingSpec):
-                    spec = dataclasses.replace(spec, rows_used=rows)
-                    tables = tuple(each.name for each in spec.tables)
-                seconds.append(spec.seconds(cost))
+                seconds.append(spec.using_rows(rows).seconds(cost))
+                tables = spec.table_names
                 sparse = spec.sparse
             except TranspileError as refusal:
                 seconds.append(refusal)

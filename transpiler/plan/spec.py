@@ -104,6 +104,15 @@ class Spec:
     def explain_more(self) -> Iterator[str]:
         yield from ()
 
+    @property
+    def table_names(self) -> tuple[str, ...]:
+        """Of the dense gradients that may travel by rows."""
+        return ()
+
+    def using_rows(self, rows: int) -> "Spec":
+        """For `seconds`: a rank looks up so many in each of those in a step, or with 0 all."""
+        return self
+
     def seconds(self, cost: CostModel) -> float:
         """For which a step communicates, on average."""
         members = cost.members(self.backend.hosts)

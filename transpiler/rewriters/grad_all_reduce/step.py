@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...analysis.gradients import row_producers, row_to_add
@@ -56,10 +56,17 @@ class SharingSpec(Spec):
             if self.packing:
                 sizes += f" -> {size(self.packing.packed_bytes[number]):>10}"
             yield f"    bucket {number:<3} {sizes} {bucket.dtype:<8} {some(bucket.parameters)}"
-        if names := [each.name for each in self.tables]:
+        if names := self.table_names:
             yield f"    by the rows that were used, if those are fewer bytes: {some(names)}"
         if self.sparse:
             yield f"    only the rows that were used of {some(self.sparse)}"
+
+    @property
+    def table_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.tables)
+
+    def using_rows(self, rows: int) -> Spec:
+        return replace(self, rows_used=rows)
 
     def _collectives(self, bucket: int) -> Iterator[tuple[str, int]]:
         rest = self.buckets[bucket].nbytes
