@@ -38,9 +38,11 @@ def assert_no_wrong_parameter(job, rank, history, last=None):
         return
     # A step that is cut short may have updated some.
     steps = slice(len(history) - 1, len(history) + 1)
-    allowed = clean[steps] + unaveraged[steps][:1]
     for name, values in last.items():
-        assert np.any([values == each[name] for each in allowed], axis=0).all(), name
+        allowed = [values == each[name] for each in clean[steps]]
+        # Those are from Paddle's own optimizer, which rounds unlike our fused one.
+        allowed += (np.abs(values - each[name]) < 1e-7 for each in unaveraged[steps][:1])
+        assert np.any(allowed, axis=0).all(), name
 
 
 def assert_checkpoint_is_whole(fault, job):
