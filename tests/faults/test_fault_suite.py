@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from faults import injected_ranks as injected
 from faults.seeds import TIMEOUT, Fault, can_make_hosts, network_of
-from harness import Job, assert_is_gone
+from harness import HAS_FABRIC, Job, assert_is_gone
 from training import ALONE, bits
 
 from paddle_collective.transpiler import load_checkpoint
@@ -74,6 +74,8 @@ def assert_checkpoint_is_whole(fault, job):
     ],
 )
 def test_a_fault(seed, backend, tmp_path, monkeypatch):
+    if backend == "libfabric" and not HAS_FABRIC:
+        pytest.skip("needs libfabric-dev")
     fault = Fault.of(seed)
     monkeypatch.chdir(tmp_path)
     with contextlib.ExitStack() as stack:

@@ -27,6 +27,7 @@ PADDLES = {
     "2.6": (Path(sys.prefix, "paddle-2.6/bin/python"), {}),
     "gpu": (Path(sys.prefix, "paddle-gpu/bin/python"), {}),
 }
+HAS_FABRIC = Path("/usr/include/rdma/fabric.h").exists()  # .ci/run installs it
 EVERY_IR = ("pir", "legacy", "2.6")
 
 # Below the ephemeral range, and apart for each pytest worker.

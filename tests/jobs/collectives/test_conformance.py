@@ -3,15 +3,16 @@
 import functools
 
 import pytest
-from harness import job_marks, run
+from harness import HAS_FABRIC, job_marks, run
 from jobs.collectives.conformance_ranks import COLLECTIVES
 
+FABRIC = ["libfabric"] * HAS_FABRIC
 ONE_HOST = [(1,) * ranks for ranks in (1, 2, 3, 4, 7)]
 SEVERAL_HOSTS = [(1, 1, 2, 2), (1, 2, 1), (1, 2, 2, 3, 2, 1, 2)]
 
 
 def backends(hosts):
-    return ["shm", "gloo"] if hosts in ONE_HOST else ["auto", "libfabric"]
+    return ["shm", "gloo"] if hosts in ONE_HOST else ["auto", *FABRIC]
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,6 @@ def test_data_around_the_size_of_a_slice_crosses_hosts(tmp_path):
     [pytest.param(n, marks=[pytest.mark.exhaustive] * (n != 6)) for n in (*range(2, 10), 16, 23)],
 )
 def test_many_hosts_on_both_transports(tmp_path, hosts):
-    options = {"backends": ["gloo", "libfabric"], "crosses": True, "patience": 3000}
+    options = {"backends": ["gloo", *FABRIC], "crosses": True, "patience": 3000}
     for results in run(tmp_path, "conformance.check_backends", range(1, hosts + 1), **options):
         assert {wrong == [] for each in results.values() for wrong, _ in each.values()} == {True}

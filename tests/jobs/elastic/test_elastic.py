@@ -8,7 +8,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import numpy as np
 import pytest
-from harness import run
+from harness import HAS_FABRIC, run
 from supervision import SILENCE, ElasticJob
 from training import ON_PAPER, Training, bits
 
@@ -143,6 +143,7 @@ def test_a_silent_rank_is_dropped_and_comes_back_as_a_newcomer(tmp_path):
         assert f"{job.name(0)} was cut off. 2 of 3" in job.log(1)
 
 
+@pytest.mark.skipif(not HAS_FABRIC, reason="needs libfabric-dev")
 def test_ranks_die_and_come_back_over_libfabric(tmp_path):
     with ElasticJob(tmp_path, MIXED, env={"PADDLE_COLLECTIVE_BACKEND": "libfabric"}) as job:
         for place, number in [(0, SIGKILL), (1, SIGTERM)]:
