@@ -86,7 +86,7 @@ def _remedy(program: Breakdown) -> str:
         return "The buckets are so small that latency counts: raise bucket_bytes."
     if len(buckets) == 1 and len(buckets[0].parameters) > 2 and buckets[0].nbytes > 1 << 20:
         return "A single bucket cannot travel during the backward pass: lower bucket_bytes."
-    if program.term("backend ") not in ("shm", "nccl") and not is_packed:
+    if any(name in program.term("backend ") for name in ("gloo", "libfabric")) and not is_packed:
         return (
             'Try compression="fp16" or "int8", then accumulate_steps or LocalSGD. If the ranks '
             'share a machine, give them one address and backend="auto".'

@@ -127,6 +127,8 @@ class Spec:
         """Each with the bytes of its larger buffer."""
         yield "all_reduce", self.buckets[bucket].nbytes
 
+    # What follows from that.
+
     @property
     def replicas(self) -> int:
         return len(self.backend.hosts) * self.threads
