@@ -48,6 +48,9 @@ class _Patcher:
             from ...ops import launcher
             from ...transpiler import patch_fleet
 
+            # Paddle reports SIGTERM as a crash, and the launcher sends it when another rank fails.
+            with suppress(ValueError, TypeError):  # off the main thread, or not Python's handler
+                signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             launcher.listeners.append(self._listener)
             patch_fleet()
 

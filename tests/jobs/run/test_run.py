@@ -72,6 +72,9 @@ def test_the_scripts_flags_count_and_training_alone_is_stopped(tmp_path):
         from paddle_collective.transpiler import GradAllReduce
         import paddle
         print(paddle.get_flags("FLAGS_eager_delete_tensor_gb"))
+        open(f"printed by {rank}", "w").close()
+        while not os.path.exists("printed by 0"):  # the first to fail ends the other
+            time.sleep(0.05)
         model = paddle.nn.Linear(2, 2)
         model(paddle.ones([1, 2])).sum().backward()
         paddle.optimizer.SGD(parameters=model.parameters()).step()
@@ -80,6 +83,20 @@ def test_the_scripts_flags_count_and_training_alone_is_stopped(tmp_path):
     output, errors, status = finish(tmp_path, code)
     assert output == "{'FLAGS_eager_delete_tensor_gb': 3.0}\n" and status == 1
     assert errors.count("Traceback") == 1 and "model = paddle.DataParallel(model)" in errors
+
+
+def test_a_rank_that_the_launcher_ends_reports_no_crash(tmp_path):
+    code = """
+        if rank == 0:
+            import paddle
+            open("ready", "w").close()
+            time.sleep(300)
+        while not os.path.exists("ready"):
+            time.sleep(0.05)
+        raise KeyError("the cause")
+    """
+    output, errors, status = finish(tmp_path, code)
+    assert (output, status) == ("", 1) and errors.count("Traceback") == 1 and "the cause" in errors
 
 
 FAILURES = {
