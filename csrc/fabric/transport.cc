@@ -9,7 +9,6 @@
 
 #include <condition_variable>
 #include <cstring>
-#include <deque>
 #include <mutex>
 #include <thread>
 
@@ -20,6 +19,8 @@
 
 namespace pdc::fabric {
 namespace {
+
+constexpr std::chrono::milliseconds kMoment{1};
 
 class FabricTransport : public Transport {
  public:
@@ -42,10 +43,18 @@ class FabricTransport : public Transport {
   ~FabricTransport() override { close(); }
 
   std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
-    return post(me_, to, tag, const_cast<void*>(data), bytes);
+    return post(me_, to, tag, const_cast<void*>(data), bytes, Mover::kAnyThread);
   }
   std::unique_ptr<Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) override {
-    return post(from, me_, tag, data, bytes);
+    return post(from, me_, tag, data, bytes, Mover::kAnyThread);
+  }
+  std::unique_ptr<Transfer> send_in_turn(int to, uint64_t tag, const void* data,
+                                         size_t bytes) override {
+    return post(me_, to, tag, const_cast<void*>(data), bytes, Mover::kWaiter);
+  }
+  std::unique_ptr<Transfer> receive_in_turn(int from, uint64_t tag, void* data,
+                                            size_t bytes) override {
+    return post(from, me_, tag, data, bytes, Mover::kWaiter);
   }
   void abort() override {
     std::lock_guard lock(mutex_);
@@ -53,6 +62,7 @@ class FabricTransport : public Transport {
   }
 
  private:
+  enum class Mover { kWaiter, kAnyThread };
   struct Peer {
     uint64_t secret = 0;
     fi_addr_t address = FI_ADDR_UNSPEC;
@@ -64,6 +74,7 @@ class FabricTransport : public Transport {
     uint64_t tag;
     void* data;
     size_t bytes;
+    Mover mover;
     Owned<fid_mr> region = {};
     bool is_done = false;
   };
@@ -75,32 +86,31 @@ class FabricTransport : public Transport {
       if (!has_ended) transport.close();
     }
     void wait() override {
-      std::unique_lock lock(transport.mutex_);
-      transport.ended_.wait(lock,
-                            [this] { return operation.is_done || !transport.failure_.empty(); });
-      if (!(has_ended = operation.is_done)) throw std::runtime_error(transport.failure_);
+      transport.await(operation);
+      has_ended = true;
     }
+    bool has_come() override { return transport.look_for(operation); }
 
     FabricTransport& transport;
     Operation operation;
     bool has_ended = false;
   };
 
-  std::unique_ptr<Transfer> post(int from, int to, uint64_t tag, void* data, size_t bytes) {
+  std::unique_ptr<Transfer> post(int from, int to, uint64_t tag, void* data, size_t bytes,
+                                 Mover mover) {
     const bool is_send = from == me_;
     const uint64_t secret_tag = mix(mix(peers_[to].secret, from), tag);
     auto transfer = std::make_unique<FabricTransfer>(
-        *this, Operation{{}, is_send, peers_[to].address, secret_tag, data, bytes});
+        *this, Operation{{}, is_send, peers_[to].address, secret_tag, data, bytes, mover});
     Operation& operation = transfer->operation;
     std::lock_guard lock(mutex_);
     if (!failure_.empty()) return transfer;
     operation.region = own_.register_memory(data, bytes, is_send ? FI_SEND : FI_RECV);
-    ++under_way_;
     if (!offer(operation)) {
       refused_.push_back(&operation);
-      if (own_.can_sleep) fi_cq_signal(own_.queue.get());
+      if (is_read_ && own_.can_sleep) fi_cq_signal(own_.queue.get());
     }
-    if (!own_.can_sleep) has_work_.notify_one();
+    if (mover == Mover::kAnyThread && unattended_++ == 0) has_work_.notify_one();
     return transfer;
   }
 
@@ -117,36 +127,62 @@ class FabricTransport : public Transport {
     return result != -FI_EAGAIN;
   }
 
-  // Providers move data only while their queue is read, and our caller may be waiting elsewhere.
+  // Providers move data only while their queue is read. One thread at a time does that: a waiter if
+  // it can, so that no other has to wake.
+  void await(const Operation& operation) {
+    std::unique_lock lock(mutex_);
+    while (!operation.is_done) {
+      if (!failure_.empty()) throw std::runtime_error(failure_);
+      is_read_ ? ended_.wait(lock) : read_queue(lock, true);
+    }
+    if (unattended_ > 0 && !is_read_) has_work_.notify_one();
+  }
+
+  bool look_for(const Operation& operation) {
+    std::unique_lock lock(mutex_);
+    if (!operation.is_done && !is_read_ && failure_.empty()) read_queue(lock, false);
+    return operation.is_done || !failure_.empty();
+  }
+
+  // For while our caller is elsewhere. Even with nothing posted, a peer may need an answer.
   void make_progress() {
-    fid_cq* const queue = own_.queue.get();
     std::unique_lock lock(mutex_);
     while (failure_.empty()) {
-      const int milliseconds = refused_.empty() ? kTick.count() : 1;
-      if (!own_.can_sleep && under_way_ == 0)
-        has_work_.wait_for(lock, std::chrono::milliseconds(1));
-      lock.unlock();
-      fi_cq_entry entries[32];
-      const ssize_t count =
-          own_.can_sleep ? fi_cq_sread(queue, entries, std::size(entries), nullptr, milliseconds)
-                         : fi_cq_read(queue, entries, std::size(entries));
-      if (!own_.can_sleep && count <= 0) std::this_thread::yield();
-      lock.lock();
-      for (ssize_t at = 0; at < count; ++at, --under_way_)
-        static_cast<Operation*>(entries[at].op_context)->is_done = true;
-      if (count > 0) ended_.notify_all();
-      if (fi_cq_err_entry error{}; count == -FI_EAVAIL && fi_cq_readerr(queue, &error, 0) > 0) {
-        fail(text("a transfer failed in libfabric (", fi_strerror(error.err), ")"));
-      }
-      for (Operation* each : std::exchange(refused_, {})) {
-        if (failure_.empty() && !offer(*each)) refused_.push_back(each);
-      }
+      if (is_read_ || unattended_ == 0) has_work_.wait_for(lock, own_.can_sleep ? kTick : kMoment);
+      if (!is_read_ && failure_.empty()) read_queue(lock, unattended_ > 0);
+    }
+  }
+
+  void read_queue(std::unique_lock<std::mutex>& lock, bool waits) {
+    fid_cq* const queue = own_.queue.get();
+    const int milliseconds = (refused_.empty() ? kTick : kMoment).count();
+    is_read_ = true;
+    lock.unlock();
+    fi_cq_entry entries[32];
+    const ssize_t count = waits && own_.can_sleep ? fi_cq_sread(queue, entries, std::size(entries),
+                                                                nullptr, milliseconds)
+                                                  : fi_cq_read(queue, entries, std::size(entries));
+    if (waits && !own_.can_sleep && count <= 0) std::this_thread::yield();
+    lock.lock();
+    is_read_ = false;
+    ended_.notify_all();
+    for (ssize_t at = 0; at < count; ++at) {
+      Operation& ended = *static_cast<Operation*>(entries[at].op_context);
+      ended.is_done = true;
+      unattended_ -= ended.mover == Mover::kAnyThread;
+    }
+    if (fi_cq_err_entry error{}; count == -FI_EAVAIL && fi_cq_readerr(queue, &error, 0) > 0) {
+      fail(text("a transfer failed in libfabric (", fi_strerror(error.err), ")"));
+    }
+    for (Operation* each : std::exchange(refused_, {})) {
+      if (failure_.empty() && !offer(*each)) refused_.push_back(each);
     }
   }
 
   void fail(const std::string& symptom) {
     if (failure_.empty()) failure_ = symptom;
     ended_.notify_all();
+    has_work_.notify_one();
   }
 
   void close() {
@@ -165,8 +201,9 @@ class FabricTransport : public Transport {
 
   std::mutex mutex_;
   std::condition_variable ended_, has_work_;
-  std::deque<Operation*> refused_;
-  size_t under_way_ = 0;
+  std::vector<Operation*> refused_;
+  size_t unattended_ = 0;  // operations that must move even if nobody waits
+  bool is_read_ = false;
   std::string failure_;
   std::thread thread_;
 };

@@ -15,12 +15,19 @@
 
 #include "core/base/error.h"
 #include "core/control/address.h"
+#include "gloo_line.h"
 #include "paddle/phi/core/distributed/store/gloo_store.h"
 
 namespace pdc {
 namespace {
 
 namespace transport = gloo::transport;
+
+Fd duplicate(int socket) {
+  Fd second([&] { return fcntl(socket, F_DUPFD_CLOEXEC, 0); });
+  checked(second.get(), "duplicate a socket");
+  return second;
+}
 
 // Gloo's thread spins on a readable socket for as long as another holds that pair's lock. With no
 // core to spare it does so in that thread's place, until the scheduler's next tick. So it sleeps.
@@ -30,8 +37,7 @@ class Patience : public transport::tcp::Handler {
 
   // The registration outlives the second descriptor, and ends with the connection.
   void watch(transport::tcp::Device& device, int socket) {
-    const Fd second([&] { return fcntl(socket, F_DUPFD_CLOEXEC, 0); });
-    device.registerDescriptor(checked(second.get(), "duplicate a socket"), EPOLLIN | EPOLLET, this);
+    device.registerDescriptor(duplicate(socket).get(), EPOLLIN | EPOLLET, this);
   }
 
  private:
@@ -156,12 +162,14 @@ class ListenerSearch {
   int next_ = 0;
 };
 
+enum class Mode { kAsynchronous, kSynchronous };
+
 // Stands in for Gloo's rendezvous. Once it has its listeners, a member stores their addresses: one
 // for each other member, of equal sizes, each beginning with a sockaddr_storage.
 class HandOver : public phi::distributed::Store {
  public:
-  HandOver(OpenDevice& device, std::vector<Fd> sockets)
-      : device_(device), sockets_(std::move(sockets)) {}
+  HandOver(OpenDevice& device, std::vector<Fd> sockets, Mode mode)
+      : device_(device), sockets_(std::move(sockets)), mode_(mode) {}
 
   void set(const std::string&, const std::vector<uint8_t>& addresses) override {
     answer_ = addresses;
@@ -189,20 +197,22 @@ class HandOver : public phi::distributed::Store {
     checked(dup3(socket.get(), listener, O_CLOEXEC), "hand a connection to Gloo");
     Safeguard::add_to(device_.pair(member));
     device_.pair(member).handleConnected();
-    device_.watch(listener);
+    mode_ == Mode::kSynchronous ? device_.pair(member).setSync(true, false)
+                                : device_.watch(listener);
   }
 
   OpenDevice& device_;
   std::vector<Fd> sockets_;
+  const Mode mode_;
   std::vector<uint8_t> answer_;
 };
 
 // `sockets` are by rank.
 GlooContext context_over(const std::shared_ptr<OpenDevice>& device, int rank,
-                         std::vector<Fd> sockets) {
+                         std::vector<Fd> sockets, Mode mode = Mode::kAsynchronous) {
   const int size = sockets.size();
   const auto store = std::make_shared<phi::distributed::GlooStore>(
-      std::make_shared<HandOver>(*device, std::move(sockets)));
+      std::make_shared<HandOver>(*device, std::move(sockets), mode));
   GlooContext context;
   Errand(device->real(), [&] {
     context = std::make_unique<phi::distributed::GlooCommContext>(rank, size, store, device);
@@ -222,19 +232,28 @@ GlooContext connect_all(TransportSetup setup) {
   return context_over(device, setup.member, connect_pairs(setup));
 }
 
-std::vector<GlooContext> connect_each(const TransportSetup& setup,
-                                      std::shared_ptr<std::timed_mutex> posting,
-                                      const std::function<void()>& on_failure) {
+std::vector<GlooPeer> connect_each(const TransportSetup& setup,
+                                   std::shared_ptr<std::timed_mutex> posting,
+                                   const std::function<void()>& on_failure) {
   const auto device = std::make_shared<OpenDevice>(setup.address, std::move(posting));
   Errand(device->real(), [&] { Safeguard::on_failure = on_failure; }).run();
-  std::vector<Fd> sockets = connect_pairs(setup);
-  std::vector<GlooContext> contexts(setup.size);
+  std::vector<Fd> sockets = connect_pairs(setup, 1 + setup.has_turns);
+  std::vector<GlooPeer> peers(setup.size);
   for (const int peer : setup.peers) {
-    std::vector<Fd> two(2);
-    two[peer > setup.member] = std::move(sockets[peer]);
-    contexts[peer] = context_over(device, peer < setup.member, std::move(two));
+    const bool theirs = peer > setup.member;
+    const auto context_of_two = [&](Fd socket, Mode mode) {
+      std::vector<Fd> two(2);
+      two[theirs] = std::move(socket);
+      return context_over(device, !theirs, std::move(two), mode);
+    };
+    peers[peer].context = context_of_two(std::move(sockets[peer]), Mode::kAsynchronous);
+    if (!setup.has_turns) continue;
+    Fd& socket = sockets[setup.size + peer];
+    GlooContext context = context_of_two(duplicate(socket.get()), Mode::kSynchronous);
+    peers[peer].line =
+        std::make_unique<GlooLine>(std::move(context), device->pair(theirs), std::move(socket));
   }
-  return contexts;
+  return peers;
 }
 
 }  // namespace pdc

@@ -13,10 +13,15 @@ using GlooContext = std::unique_ptr<phi::distributed::GlooCommContext>;
 
 // One context of all members, whatever the setup's peers.
 GlooContext connect_all(TransportSetup setup);
-// By member, a context of two for each peer, in which the earlier is rank 0. Hold `posting` to
-// start a transfer. `on_failure` is called on Gloo's thread, if a transfer may never end.
-std::vector<GlooContext> connect_each(const TransportSetup& setup,
-                                      std::shared_ptr<std::timed_mutex> posting,
-                                      const std::function<void()>& on_failure);
+// A context of two, in which the earlier member is rank 0.
+struct GlooPeer {
+  GlooContext context;
+  std::unique_ptr<class GlooLine> line;  // if the setup has turns
+};
+// By member. Hold `posting` to start a transfer on a context. `on_failure` is called on Gloo's
+// thread, if a transfer may never end.
+std::vector<GlooPeer> connect_each(const TransportSetup& setup,
+                                   std::shared_ptr<std::timed_mutex> posting,
+                                   const std::function<void()>& on_failure);
 
 }  // namespace pdc

@@ -4,7 +4,8 @@
 #include <stdexcept>
 
 #include "core/base/error.h"
-#include "gloo_context.h"
+#include "core/collectives/routes.h"
+#include "gloo_line.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 
 namespace pdc {
@@ -32,8 +33,7 @@ gloo::Context& inside(GlooCommContext& context) { return *(context.*context_memb
 class GlooTransport : public Transport {
  public:
   explicit GlooTransport(const TransportSetup& setup)
-      : me_(setup.member),
-        contexts_(connect_each(setup, posting_, [this] { GlooTransport::abort(); })) {}
+      : me_(setup.member), peers_(connect_each(setup, posting_, [this] { end_waits(); })) {}
 
   std::unique_ptr<Transfer> send(int to, uint64_t tag, const void* data, size_t bytes) override {
     auto transfer = std::make_unique<GlooTransfer>(*this, to, const_cast<void*>(data), bytes, true);
@@ -49,20 +49,54 @@ class GlooTransport : public Transport {
     return transfer;
   }
 
+  std::unique_ptr<Transfer> send_in_turn(int to, uint64_t tag, const void* data,
+                                         size_t bytes) override {
+    if (peers_.at(to).line->send(data, bytes)) return std::make_unique<Sent>();
+    return send(to, tag, data, bytes);
+  }
+
+  std::unique_ptr<Transfer> receive_in_turn(int from, uint64_t tag, void* data,
+                                            size_t bytes) override {
+    return std::make_unique<Expected>(*this, from, tag, Span{static_cast<char*>(data), bytes});
+  }
+
   void abort() override {
-    std::lock_guard lock(mutex_);
-    aborted_ = true;
-    if (awaited_ == nullptr) return;
-    awaited_->abortWaitSend();
-    awaited_->abortWaitRecv();
+    end_waits();
+    for (const GlooPeer& each : peers_) {
+      if (each.line) each.line->abort();
+    }
   }
 
  private:
+  struct Sent : Transfer {
+    void wait() override {}
+  };
+
+  struct Expected : Transfer {
+    Expected(GlooTransport& transport, int from, uint64_t tag, Span room)
+        : transport(transport),
+          line(*transport.peers_.at(from).line),
+          from(from),
+          tag(tag),
+          room(room) {}
+    bool has_come() override { return line.has_message(); }
+    void wait() override {
+      if (!line.receive(room.data, room.bytes))
+        transport.receive(from, tag, room.data, room.bytes)->wait();
+    }
+
+    GlooTransport& transport;
+    GlooLine& line;
+    const int from;
+    const uint64_t tag;
+    const Span room;
+  };
+
   class GlooTransfer : public Transfer {
    public:
     GlooTransfer(GlooTransport& transport, int peer, void* data, size_t bytes, bool is_send)
         : transport_(transport),
-          buffer_(inside(*transport.contexts_.at(peer)).createUnboundBuffer(data, bytes)),
+          buffer_(inside(*transport.peers_.at(peer).context).createUnboundBuffer(data, bytes)),
           is_send_(is_send) {}
 
     ~GlooTransfer() override {
@@ -87,6 +121,15 @@ class GlooTransport : public Transport {
     bool done_ = false;
   };
 
+  // Those of tagged transfers.
+  void end_waits() {
+    std::lock_guard lock(mutex_);
+    aborted_ = true;
+    if (awaited_ == nullptr) return;
+    awaited_->abortWaitSend();
+    awaited_->abortWaitRecv();
+  }
+
   // Returns whether waiting is still allowed.
   bool set_awaited(TcpBuffer* buffer) {
     std::lock_guard lock(mutex_);
@@ -96,8 +139,8 @@ class GlooTransport : public Transport {
 
   void close() {
     std::call_once(closed_, [this] {
-      for (const GlooContext& each : contexts_) {
-        if (each) inside(*each).closeConnections();
+      for (const GlooPeer& each : peers_) {
+        if (each.context) inside(*each.context).closeConnections();
       }
     });
   }
@@ -108,7 +151,7 @@ class GlooTransport : public Transport {
   std::mutex mutex_;
   TcpBuffer* awaited_ = nullptr;
   bool aborted_ = false;
-  const std::vector<GlooContext> contexts_;  // last: their thread may call abort()
+  const std::vector<GlooPeer> peers_;  // last: their thread may call end_waits()
 };
 
 [[maybe_unused]] const bool kHasGloo = transports().add(

@@ -2,6 +2,7 @@
 
 #include "core/base/error.h"
 #include "core/base/scheduling.h"
+#include "core/kernels/subnormals.h"
 
 namespace pdc {
 
@@ -52,7 +53,7 @@ Communicator::Ticket Communicator::start(const Call& call, Work work, Waiting wa
   const Ticket ticket = channel_->start(call);
   queue_.push_back({ticket, call, std::move(work), channel_->recorder() ? Timeline::now() : 0});
   lock.unlock();
-  if (waiting == Waiting::kLater || hierarchy_->spans_hosts()) has_work_.notify_one();
+  if (waiting == Waiting::kLater) has_work_.notify_one();
   return ticket;
 }
 
@@ -73,7 +74,8 @@ void Communicator::wait(Ticket ticket) {
   Recorder* const recorder = records_waits_ && ended_ < ticket ? channel_->recorder() : nullptr;
   const uint64_t began = recorder ? Timeline::now() : 0;
   while (ended_ < ticket) {
-    if (!busy_ && !hierarchy_->spans_hosts()) {
+    if (!busy_) {
+      if (hierarchy_->spans_hosts() && !std::exchange(is_watching_, true)) has_work_.notify_one();
       run_next(lock);
     } else if (has_result_.wait_for(lock, kTick) == std::cv_status::timeout) {
       lock.unlock();
@@ -98,10 +100,17 @@ void Communicator::keep_watch() {
 void Communicator::work() {
   if (hierarchy_->spans_hosts()) ask_for_prompt_wakeups();
   std::unique_lock lock(mutex_);
-  for (;;) {
-    has_work_.wait(lock, [this] { return stopping_ || (!busy_ && !queue_.empty()); });
-    if (stopping_) return;
-    run_next(lock);
+  for (Ticket seen = 0; !stopping_;) {
+    if (!busy_ && !queue_.empty()) {
+      run_next(lock);
+    } else if (!is_watching_) {
+      has_work_.wait(lock);
+    } else if (has_work_.wait_for(lock, kTick) == std::cv_status::timeout) {
+      is_watching_ = std::exchange(seen, ended_) != ended_ || busy_;
+      lock.unlock();
+      keep_watch();
+      lock.lock();
+    }
   }
 }
 
@@ -116,6 +125,7 @@ void Communicator::run_next(std::unique_lock<std::mutex>& lock) {
   try {
     channel_->enter(task.ticket, task.call);
     channel_->set_caller_waits(std::this_thread::get_id() != worker_.get_id());
+    [[maybe_unused]] const WithSubnormals mode;  // on whichever thread this is
     task.work(*hierarchy_);
     channel_->finish();
     if (recorder) recorder->collective(task.ticket, task.call, task.arrived, began);

@@ -75,6 +75,9 @@ class Communicator {
   std::deque<Task> queue_;
   bool busy_ = false;
   bool stopping_ = false;
+  // A caller that waits on the network cannot look up, so the worker does that for it. It goes on
+  // until a tick has passed without a collective, which saves waking it for each.
+  bool is_watching_ = false;
   Ticket ended_ = 0;      // the last collective that is no longer running
   Ticket succeeded_ = 0;  // the last that ended well
   std::thread worker_;

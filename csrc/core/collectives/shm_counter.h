@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/base/yielder.h"
 #include "core/control/channel.h"
 
 namespace pdc {
@@ -28,13 +29,10 @@ class ShmWaiter {
   void set_shares_core_with_peer(bool shares) { shares_core_ = shares; }
 
  private:
-  template <typename Reached>
-  bool yield_until(Reached reached);
-
   Channel& channel_;
   LastWakeup& last_wakeup_;
   bool shares_core_ = false;
-  Clock::time_point core_is_busy_until_;
+  Yielder yielder_;
 };
 
 }  // namespace pdc

@@ -17,21 +17,24 @@ namespace {
 // other socket of this or another job can be taken for it; and then its address.
 class Pairs {
  public:
-  explicit Pairs(const Pairing& pairing)
+  Pairs(const Pairing& pairing, int copies)
       : pairing_(pairing),
-        greeting_{Message::Type::kHello, 0, 0, {}, static_cast<uint64_t>(pairing.member)},
-        sockets_(pairing.size),
-        missing_(pairing.peers.size()) {
+        sockets_(copies * pairing.size),
+        missing_(copies * pairing.peers.size()) {
     for (const int peer : pairing.peers) {
-      peer > pairing.member ? invite(peer) : to_call_.push_back(peer);
+      if (peer > pairing.member) invite(peer);
     }
-    for (const int peer : to_call_) invitations_[peer] = pairing.fetch(peer);
+    for (const int peer : pairing.peers) {
+      if (peer > pairing.member) continue;
+      invitations_[peer] = pairing.fetch(peer);
+      for (int copy = 0; copy < copies; ++copy) to_call_.push_back(copy * pairing.size + peer);
+    }
   }
 
   std::vector<Fd> connect_all() {
     while (missing_ > 0) {
       pairing_.check();
-      for (int member : std::exchange(to_call_, {})) call(member);
+      for (int place : std::exchange(to_call_, {})) call(place);
       wait();
       admit();
       attempts_.remove_if([this](Attempt& attempt) { return has_ended(attempt); });
@@ -42,7 +45,7 @@ class Pairs {
  private:
   struct Attempt {
     Handshake handshake;
-    int called;  // or -1 if the other end called us
+    int called;  // its place among the sockets, or -1 if the other end called us
   };
 
   // A unix caller is bound too, because a handshake tells connections apart by their ends' names.
@@ -66,27 +69,30 @@ class Pairs {
     pairing_.share(peer, purpose_ + SocketAddress::of(listener_.get()).bytes());
   }
 
-  SocketAddress address_of(int member) const {
-    return SocketAddress::from_bytes(invitations_.at(member).substr(kNonceBytes));
+  const std::string& invitation_for(int place) const {
+    return invitations_.at(place % pairing_.size);
+  }
+  SocketAddress address_of(int place) const {
+    return SocketAddress::from_bytes(invitation_for(place).substr(kNonceBytes));
   }
 
-  void call(int member) {
-    const SocketAddress to = address_of(member);
+  void call(int place) {
+    const SocketAddress to = address_of(place);
     Fd socket = open(to, false);
     if (connect(socket.get(), to.get(), to.length) < 0 && errno != EINPROGRESS) {
-      return call_again(member, errno);
+      return call_again(place, errno);
     }
-    const std::string purpose = invitations_.at(member).substr(0, kNonceBytes);
-    attempts_.push_back({Handshake::call(pairing_.key, purpose, std::move(socket), to), member});
+    const std::string purpose = invitation_for(place).substr(0, kNonceBytes);
+    attempts_.push_back({Handshake::call(pairing_.key, purpose, std::move(socket), to), place});
   }
 
   // A listener in a flood may have no room for a call, or drop it before its knock has come.
-  void call_again(int member, int error) {
+  void call_again(int place, int error) {
     if (error != 0 && error != EAGAIN && error != ECONNRESET && error != EPIPE) {
       throw std::system_error(error, std::generic_category(),
-                              "cannot connect to " + address_of(member).host());
+                              "cannot connect to " + address_of(place).host());
     }
-    to_call_.push_back(member);
+    to_call_.push_back(place);
   }
 
   void wait() {
@@ -112,7 +118,10 @@ class Pairs {
   }
 
   bool has_ended(Attempt& attempt) {
-    const Handshake::State state = attempt.handshake.advance(greeting_);
+    const int copy = std::max(attempt.called, 0) / pairing_.size;
+    const uint64_t own_place = copy * pairing_.size + pairing_.member;
+    const Handshake::State state =
+        attempt.handshake.advance({Message::Type::kHello, 0, 0, {}, own_place});
     Link& link = attempt.handshake.link();
     if (state == Handshake::State::kUnderWay) return false;
     if (state == Handshake::State::kProven) {
@@ -129,13 +138,12 @@ class Pairs {
     return true;
   }
 
-  bool keep(size_t member, Link& link) {
-    if (!std::exchange(sockets_.at(member), link.release())) --missing_;
+  bool keep(size_t place, Link& link) {
+    if (!std::exchange(sockets_.at(place), link.release())) --missing_;
     return true;
   }
 
   const Pairing& pairing_;
-  const Message greeting_;
   Fd listener_;
   std::string purpose_;
   std::map<int, std::string> invitations_;
@@ -147,6 +155,8 @@ class Pairs {
 
 }  // namespace
 
-std::vector<Fd> connect_pairs(const Pairing& pairing) { return Pairs(pairing).connect_all(); }
+std::vector<Fd> connect_pairs(const Pairing& pairing, int copies) {
+  return Pairs(pairing, copies).connect_all();
+}
 
 }  // namespace pdc

@@ -23,9 +23,9 @@ struct Pairing {
   std::function<void()> check;  // throws if waiting is in vain
 };
 
-// The earlier of two peers listens. Returns, by member,
+// The earlier of two peers listens. Returns, by member and then again for each further copy,
 // non-blocking stream sockets on which both ends have proved the key. Nothing listens afterwards.
 // Throws std::runtime_error with the symptom if a member cannot be reached.
-std::vector<Fd> connect_pairs(const Pairing& pairing);
+std::vector<Fd> connect_pairs(const Pairing& pairing, int copies = 1);
 
 }  // namespace pdc

@@ -4,19 +4,25 @@
 
 namespace pdc {
 
-// While it lives, this thread takes subnormal floats for zero. A velocity that no gradient feeds
-// decays into them and stays there, where arithmetic is many times slower. And all replicas must
-// decode alike, whatever mode the framework has left their threads in.
-class NoSubnormals {
+// While one lives, this thread takes subnormal floats for zero, or does not. All replicas must
+// compute alike, whatever mode the framework has left their threads in.
+template <bool kFlushes>
+class SubnormalMode {
 #if defined(__x86_64__)
  public:
-  NoSubnormals() { _mm_setcsr(before_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
-  ~NoSubnormals() { _mm_setcsr(before_); }
-  NoSubnormals(const NoSubnormals&) = delete;
+  SubnormalMode() { _mm_setcsr(kFlushes ? before_ | kBits : before_ & ~kBits); }
+  ~SubnormalMode() { _mm_setcsr(before_); }
+  SubnormalMode(const SubnormalMode&) = delete;
 
  private:
+  static constexpr unsigned kBits = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
   const unsigned before_ = _mm_getcsr();
 #endif
 };
+
+// A velocity that no gradient feeds decays into them and stays there, where arithmetic is many
+// times slower.
+using NoSubnormals = SubnormalMode<true>;
+using WithSubnormals = SubnormalMode<false>;
 
 }  // namespace pdc

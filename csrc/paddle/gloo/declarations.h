@@ -39,6 +39,11 @@ class UnboundBuffer {
   virtual ~UnboundBuffer();
 };
 
+class Buffer {
+ public:
+  virtual ~Buffer();  // likewise
+};
+
 namespace tcp {
 
 // What a device's thread calls when a descriptor is ready.
@@ -59,6 +64,18 @@ class Pair : public transport::Pair {
  public:
   // Takes the pair's descriptor for a connection that has been made.
   void handleConnected();
+  // From now on the device's thread leaves it alone, and its calls block.
+  void setSync(bool is_sync, bool spins);
+  // A send to a slot writes into the peer's buffer of that slot.
+  std::unique_ptr<transport::Buffer> createSendBuffer(int slot, void* data, size_t bytes);
+  std::unique_ptr<transport::Buffer> createRecvBuffer(int slot, void* data, size_t bytes);
+  // Reads one such send.
+  void recv();
+};
+
+class Buffer : public transport::Buffer {
+ public:
+  void send(size_t offset, size_t bytes, size_t remote_offset);
 };
 
 // Declared non-virtual, so that calls go by symbol and not by a position in the vtable.

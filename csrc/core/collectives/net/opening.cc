@@ -21,8 +21,8 @@ void Opening::begin(const Call& call, double weight) {
   weights_[pattern_.me] = weight;
   receives_.clear();
   for (int level = 0; level < pattern_.levels(); ++level) {
-    receives_.push_back(
-        wires_.receive(pattern_.ahead(1 << level), count_, message(level, false), message_bytes_));
+    receives_.push_back(wires_.near().receive_in_turn(pattern_.ahead(1 << level), count_,
+                                                      message(level, false), message_bytes_));
   }
 }
 
@@ -33,13 +33,18 @@ void Opening::send(int level, size_t bytes) {
   const auto weights = reinterpret_cast<double*>(own + sizeof announcement);
   for (int at = 0; at < pattern_.news_at(1 << level); ++at)
     weights[at] = weights_[pattern_.ahead(at)];
-  sends_.push_back(
-      wires_.send(pattern_.behind(1 << level), count_, own, header_bytes(level) + bytes));
+  sends_.push_back(wires_.near().send_in_turn(pattern_.behind(1 << level), count_, own,
+                                              header_bytes(level) + bytes));
 }
 
 void Opening::receive(int level) {
   const int distance = 1 << level;
-  receives_[level]->wait();
+  Transport::Transfer& transfer = *receives_[level];
+  const auto has_come = [&] { return transfer.has_come(); };
+  if (const Seconds most = wires_.channel().stay_awake();
+      most.count() > 0 && !has_come())
+    yielder_.yield_until(has_come, [=](auto, auto waited) { return waited < most; });
+  transfer.wait();
   wires_.channel().progressed();
   const char* const theirs = message(level, false);
   Announcement announcement;

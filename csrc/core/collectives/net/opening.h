@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/base/yielder.h"
 #include "core/collectives/net/wires.h"
 
 namespace pdc {
@@ -59,6 +60,7 @@ class Opening {
   uint64_t call_hash_ = 0, count_ = 0;
   bool is_unfinished_ = false;
   std::vector<double> weights_;
+  Yielder yielder_;
   Transfers sends_, receives_;
 };
 

@@ -38,14 +38,10 @@ std::unique_ptr<Transport> Wires::connect(const std::vector<int>& peers, Channel
   const auto channel = channel_;
   const auto ranks = ranks_;
   const TransportSetup setup{
-      pattern_.me,
-      pattern_.size,
-      peers,
-      address_,
-      channel->key(),
-      [=](int to, const std::string& value) { channel->post(ranks[to], topic, value); },
-      [=](int from) { return channel->take(ranks[from], topic); },
-      [=] { channel->check(); }};
+      {pattern_.me, pattern_.size, peers, address_, channel->key(),
+       [=](int to, const std::string& value) { channel->post(ranks[to], topic, value); },
+       [=](int from) { return channel->take(ranks[from], topic); }, [=] { channel->check(); }},
+      topic == topic_};
   std::promise<std::unique_ptr<Transport>> promise;
   auto connected = promise.get_future();
   std::thread thread([setup, connect = connect_, promise = std::move(promise)]() mutable {

@@ -34,6 +34,8 @@ class Wires {
   std::unique_ptr<Transport::Transfer> receive(int from, uint64_t tag, void* data, size_t bytes) {
     return way_to(from).receive(from, tag, data, bytes);
   }
+  // For near peers.
+  Transport& near() const { return *near_; }
   void await(Transfers& transfers);
   // From any thread.
   void abort();
