@@ -17,7 +17,7 @@ from link import BYTES_A_SECOND, can_make_link, slow_link
 from pair import Host, interleave, rank_environments, verdict
 
 TIMED = tuple(size for size in SIZES if size <= 16 << 20 and size != 5_000_000)
-COUNTED = {4: 40, 64 << 10: 40, 16 << 20: 1}  # with the calls of each
+COUNTED = {4: 40, 64 << 10: 40, 16 << 20: 5}  # with the calls of each
 # With its engine, and its backend if it is ours.
 LIBRARIES = {
     "ours, Gloo": ("ours", "gloo"),

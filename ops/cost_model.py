@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ._core import way_between_hosts
+from ._core import MESSAGE_BYTES, way_between_hosts
 from .profile import Machine, Profile
 
 PROFILE_VARIABLE = "PADDLE_COLLECTIVE_PROFILE"
@@ -19,6 +21,14 @@ def bus_factor(collective: str, members: int) -> float:
     return (2 if collective == "all_reduce" else 1) * (members - 1) / members
 
 
+class _Link(NamedTuple):
+    """One curve, parted into the time of a message and the times of a member's bytes."""
+
+    latency: float
+    sent: np.ndarray
+    seconds: np.ndarray
+
+
 class CostModel:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
@@ -27,6 +37,8 @@ class CostModel:
             name: (np.array(curve.bytes), np.minimum.accumulate(curve.seconds[::-1])[::-1])
             for name, curve in profile.collectives.items()
         }
+        self._measured = profile.hosts if self.crosses_hosts else profile.ranks
+        self._links = {name: self._link(name) for name in self._curves}
 
     @classmethod
     def from_env(cls) -> "CostModel | None":
@@ -47,21 +59,37 @@ class CostModel:
 
     def seconds(self, collective: str, nbytes: float, members: int | None = None) -> float:
         """For a collective that the profile lacks, all_gather's times stand in."""
-        measured = self.profile.hosts if self.crosses_hosts else self.profile.ranks
-        members = members or measured
-        sizes, times = self._curves.get(collective) or self._curves["all_gather"]
-        if members == measured or collective == "send":
+        members = members or self._measured
+        name = collective if collective in self._curves else "all_gather"
+        if members == self._measured or collective == "send":
+            sizes, times = self._curves[name]
             return float(times[0] + _extended(nbytes, sizes, times - times[0]))
-        messages, sent = np.transpose([self._way(collective, size, measured) for size in sizes])
+        link = self._links[name]
+        messages, sent = self._way(collective, nbytes, members, self.message_bytes)
+        return float(link.latency * messages + _extended(sent, link.sent, link.seconds))
+
+    @cached_property
+    def message_bytes(self) -> int:
+        """What the link between hosts could carry in the time that a message takes anyway."""
+        link = self._links.get("all_reduce")
+        if not (link and self.crosses_hosts and link.seconds[-1] > 0):
+            return MESSAGE_BYTES
+        return int(np.clip(link.latency * link.sent[-1] / link.seconds[-1], 1 << 10, 1 << 20))
+
+    def _link(self, collective: str) -> _Link:
+        sizes, times = self._curves[collective]
+        ways = [self._way(collective, size, self._measured) for size in sizes]
+        messages, sent = np.transpose(ways)
         latency, order = times[0] / messages[0], np.argsort(sent, kind="stable")
         moving = np.maximum.accumulate(np.maximum(times - latency * messages, 0)[order])
-        own_messages, own_sent = self._way(collective, nbytes, members)
-        return float(latency * own_messages + _extended(own_sent, sent[order], moving))
+        return _Link(latency, sent[order], moving)
 
-    def _way(self, collective: str, nbytes: float, members: int) -> tuple[float, float]:
+    def _way(
+        self, collective: str, nbytes: float, members: int, message_bytes: int = MESSAGE_BYTES
+    ) -> tuple[float, float]:
         """The messages that a member waits for in turn, and the bytes that it sends."""
         if self.crosses_hosts:
-            return way_between_hosts(collective, int(nbytes), members)
+            return way_between_hosts(collective, int(nbytes), members, message_bytes)
         return members - 1, nbytes * bus_factor(collective, members)
 
 

@@ -44,15 +44,20 @@ class Profile:
     hosts: Annotated[int, Meta(ge=1)]  # with Gloo alone, each rank counts as one
     machine: Machine
     collectives: dict[str, Curve]
+    transport: str = "gloo"  # the file has it in its "backend"
 
     @property
     def backend(self) -> str:
-        return "shm" if self.hosts == 1 else "gloo" if self.hosts == self.ranks else "shm and gloo"
+        if self.hosts == 1:
+            return "shm"
+        return self.transport if self.hosts == self.ranks else f"shm and {self.transport}"
 
     def save(self, path: Path) -> None:
         head = {"format": FORMAT, "version": VERSION, "backend": self.backend}
         unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-        unfinished.write_text(json.dumps(head | asdict(self), indent=1) + "\n")
+        fields = asdict(self)
+        del fields["transport"]
+        unfinished.write_text(json.dumps(head | fields, indent=1) + "\n")
         unfinished.replace(path)
 
     @classmethod
@@ -78,6 +83,8 @@ def _parse(document: Any) -> Profile:
         raise ValueError(
             f"it has version {version!r:.40}, and this release reads version {VERSION}"
         )
+    is_fabric = str(document.get("backend")).endswith("libfabric")
+    document["transport"] = "libfabric" if is_fabric else "gloo"
     profile = msgspec.convert(document, Profile, strict=False)  # its errors are ValueErrors
     if profile.hosts > profile.ranks or not profile.collectives.keys() >= {*NEEDED}:
         raise ValueError(

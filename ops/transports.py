@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 
+from ._core import MESSAGE_BYTES, set_message_bytes
+from .cost_model import CostModel
 from .loader import SOURCES, Recipe, build, command_in, load_shim, warning_arguments
 
 FABRIC_ADVICE = "`apt install libfabric-dev` or `dnf install libfabric-devel`"
@@ -26,6 +29,9 @@ def fabric_recipe() -> Recipe:
 def load_fabric() -> ctypes.CDLL:
     # A provider's library would otherwise take over SIGINT and SIGTERM as it is loaded.
     os.environ.setdefault("IPATH_NO_BACKTRACE", "1")
+    # Data loaders fork. Before Linux 5.12 that would part the device from registered memory.
+    for name in ("RDMAV_FORK_SAFE", "FI_EFA_FORK_SAFE"):
+        os.environ.setdefault(name, "1")
     return ctypes.CDLL(str(build(fabric_recipe())))
 
 
@@ -37,6 +43,13 @@ def transport_of(backend: str) -> str:
 
 
 def load_transport(name: str, groups: Sequence[int]) -> None:
-    """A job on one host needs none."""
-    if any(groups):
-        _LOADERS[name]()
+    """A job on one host needs none. Between hosts, the profile then chooses the algorithms."""
+    if not any(groups):
+        return
+    _LOADERS[name]()
+    try:
+        cost = CostModel.from_env()
+    except ValueError as error:
+        cost = None
+        warnings.warn(f"paddle-collective: {error}", RuntimeWarning, stacklevel=1)
+    set_message_bytes(cost.message_bytes if cost else MESSAGE_BYTES)

@@ -5,7 +5,7 @@ Start it with the launcher, as you would the training job:
     fleetrun --host 127.0.0.1 --nproc_per_node 2 paddle-collective profile
 
 Rank 0 prints the tables and writes the files. With PADDLE_COLLECTIVE_PROFILE set to the profile,
-transpile() chooses buckets by it.
+buckets and the algorithms between hosts are chosen by it.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from ..ops import Communicator, settings
 from ..ops.cluster import Cluster, under_launcher
 from ..ops.cost_model import PROFILE_VARIABLE, bus_factor
 from ..ops.profile import Curve, Profile
+from ..ops.transports import transport_of
 from . import units
 from .timing import COLLECTIVES, Timer, ladder
 
@@ -60,7 +61,9 @@ def run(arguments: argparse.Namespace) -> None:
     if cluster.rank == 0:
         _check_files(output, picture)
 
-    groups = settings.memory_groups(settings.choose_backend(arguments.backend), cluster)
+    os.environ.pop(PROFILE_VARIABLE, None)  # a curve is read as one of the default algorithms
+    backend = settings.choose_backend(arguments.backend)
+    groups = settings.memory_groups(backend, cluster)
     with Communicator.from_env(backend=arguments.backend) as comm:
         sizes = ladder(comm.size, largest)
         timer, points = Timer(comm, sizes[-1]), list(itertools.product(COLLECTIVES, sizes))
@@ -76,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         name: Curve(tuple(sizes), tuple(times[name, size] for size in sizes))
         for name in COLLECTIVES
     }
-    profile = Profile(cluster.size, len(set(groups)), machine, curves)
+    profile = Profile(cluster.size, len(set(groups)), machine, curves, transport_of(backend))
     print(tables(profile))
     profile.save(output)
     print(f"\nWrote {output}. To choose buckets by it, set {PROFILE_VARIABLE} on every host.")

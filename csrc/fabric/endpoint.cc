@@ -7,12 +7,14 @@
 #include <cstring>
 
 #include "core/base/error.h"
+#include "core/control/listeners.h"
 
 namespace pdc::fabric {
 namespace {
 
+constexpr const char* kTcp = "tcp;ofi_rxm";
 // The best first. Others may listen on every interface. FI_PROVIDER narrows the choice.
-constexpr const char* kProviders[] = {"efa", "verbs;ofi_rxm", "tcp;ofi_rxm"};
+constexpr const char* kProviders[] = {"efa", "verbs;ofi_rxm", kTcp};
 
 Owned<fi_info> find(const char* provider, const std::string& address) {
   const Owned<fi_info> hints(fi_allocinfo());
@@ -45,7 +47,9 @@ void check(long result, const char* action) {
     throw std::runtime_error(text("libfabric could not ", action, " (", fi_strerror(-result), ")"));
 }
 
-Endpoint::Endpoint(const std::string& address) {
+Endpoint::Endpoint(const std::string& address, int members) {
+  // rxm sizes its queues by this, which it reads once. Under verbs an overrun would be fatal.
+  if (members > 256) setenv("FI_UNIVERSE_SIZE", std::to_string(members).c_str(), 0);
   for (const char* provider : kProviders) {
     if (!info) info = find(provider, address);
   }
@@ -55,7 +59,7 @@ Endpoint::Endpoint(const std::string& address) {
   }
   // Longer messages would wait for a request, which TCP delivers behind the peer's own data. That
   // halves the bandwidth. Under verbs this limit must be the buffers' size.
-  if (provider() == "tcp;ofi_rxm") setenv("FI_OFI_RXM_EAGER_LIMIT", "2097152", 0);
+  if (provider() == kTcp) setenv("FI_OFI_RXM_EAGER_LIMIT", "2097152", 0);
   check(open(fabric, fi_fabric, info->fabric_attr), "open its fabric");
   check(open(domain, fi_domain, fabric.get(), info.get()), "open a domain");
   fi_cq_attr of_queue{};
@@ -86,6 +90,16 @@ fi_addr_t Endpoint::insert(const std::string& name) {
   const int count = fi_av_insert(addresses.get(), name.data(), 1, &address, 0, nullptr);
   check(count == 0 ? -FI_EADDRNOTAVAIL : count, "take a peer's address");
   return address;
+}
+
+void Endpoint::stop_listening() {
+  if (provider() != kTcp) return;
+  const int listener = ListenerSearch().find(SocketAddress::from_bytes(name()));
+  if (listener < 0) {
+    throw CommunicationError(
+        "this libfabric's tcp provider does not listen as we expect. Use backend=\"auto\".");
+  }
+  deafen(listener);
 }
 
 Owned<fid_mr> Endpoint::register_memory(const void* data, size_t bytes, uint64_t access) {

@@ -25,11 +25,13 @@ void check(long result, const char* action);
 // A tagged, reliable endpoint of the fastest provider that this host has, with one queue.
 struct Endpoint {
   // A provider with IP addresses listens only on this one.
-  explicit Endpoint(const std::string& address);
+  Endpoint(const std::string& address, int members);
 
   std::string provider() const { return info->fabric_attr->prov_name; }
   std::string name() const;
   fi_addr_t insert(const std::string& name);
+  // Once all peers are connected. Only the tcp provider has a way to refuse further callers.
+  void stop_listening();
   // Null unless the provider wants it.
   Owned<fid_mr> register_memory(const void* data, size_t bytes, uint64_t access);
 

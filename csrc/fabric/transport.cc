@@ -2,6 +2,7 @@
 //
 // Such an endpoint takes messages from anyone. So each member draws a secret, which only its peers
 // get, over the control channel. No message matches a receive unless its tag was made from that.
+// Under tcp, nobody can connect once the peers have.
 #include "core/transport/transport.h"
 
 #include <rdma/fi_errno.h>
@@ -25,7 +26,7 @@ constexpr std::chrono::milliseconds kMoment{1};
 class FabricTransport : public Transport {
  public:
   explicit FabricTransport(const TransportSetup& setup)
-      : me_(setup.member), own_(setup.address), peers_(setup.size) {
+      : me_(setup.member), own_(setup.address, setup.size), peers_(setup.size) {
     const std::string secret = make_nonce().substr(0, sizeof(uint64_t)), provider = own_.provider();
     std::memcpy(&peers_[me_].secret, secret.data(), secret.size());
     for (const int peer : setup.peers) setup.share(peer, provider + '\n' + secret + own_.name());
@@ -39,6 +40,13 @@ class FabricTransport : public Transport {
       peers_[peer].address = own_.insert(card.substr(theirs.size() + 1 + secret.size()));
     }
     thread_ = std::thread([this] { make_progress(); });
+    try {
+      greet(setup);
+      own_.stop_listening();
+    } catch (...) {
+      close();
+      throw;
+    }
   }
   ~FabricTransport() override { close(); }
 
@@ -95,6 +103,21 @@ class FabricTransport : public Transport {
     Operation operation;
     bool has_ended = false;
   };
+
+  // A provider connects only when it first has something to send.
+  void greet(const TransportSetup& setup) {
+    constexpr uint64_t kGreeting = 0;  // collectives count from 1
+    std::vector<char> bytes(setup.size);
+    std::vector<std::unique_ptr<Transfer>> transfers;
+    for (const int peer : setup.peers) {
+      transfers.push_back(receive(peer, kGreeting, &bytes[peer], 1));
+      transfers.push_back(send(peer, kGreeting, &bytes[me_], 1));
+    }
+    for (const auto& each : transfers) {
+      for (; !each->has_come(); std::this_thread::sleep_for(kMoment)) setup.check();
+      each->wait();
+    }
+  }
 
   std::unique_ptr<Transfer> post(int from, int to, uint64_t tag, void* data, size_t bytes,
                                  Mover mover) {

@@ -11,10 +11,9 @@
 
 #include <cstring>
 #include <future>
-#include <map>
 
 #include "core/base/error.h"
-#include "core/control/address.h"
+#include "core/control/listeners.h"
 #include "gloo_line.h"
 #include "paddle/phi/core/distributed/store/gloo_store.h"
 
@@ -137,31 +136,6 @@ class Errand : public transport::tcp::Handler {
   const Fd ready_{[] { return eventfd(1, EFD_CLOEXEC); }};
 };
 
-// This process's listening sockets, by their addresses. Gloo does not tell their descriptors.
-class ListenerSearch {
- public:
-  int find(const sockaddr_storage& address) {
-    const size_t bytes = address.ss_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    const std::string wanted(reinterpret_cast<const char*>(&address), bytes);
-    // A new descriptor is the lowest that is free, so this ends soon.
-    for (const long limit = sysconf(_SC_OPEN_MAX); found_.count(wanted) == 0; ++next_) {
-      if (next_ >= limit) {
-        throw CommunicationError(
-            "this Paddle's Gloo does not connect as we expect. Use Paddle 2.6.2, or 3.0 to 3.3.");
-      }
-      int listens = 0;
-      socklen_t length = sizeof listens;
-      getsockopt(next_, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length);
-      if (listens) found_[SocketAddress::of(next_).bytes()] = next_;
-    }
-    return found_[wanted];
-  }
-
- private:
-  std::map<std::string, int> found_;
-  int next_ = 0;
-};
-
 enum class Mode { kAsynchronous, kSynchronous };
 
 // Stands in for Gloo's rendezvous. Once it has its listeners, a member stores their addresses: one
@@ -179,7 +153,11 @@ class HandOver : public phi::distributed::Store {
       if (!sockets_[member]) continue;
       sockaddr_storage address;
       std::memcpy(&address, &answer_.at(at), sizeof address);
-      replace(listeners.find(address), member);
+      const size_t length =
+          address.ss_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+      replace(
+          listeners.find(SocketAddress::from_bytes({reinterpret_cast<char*>(&address), length})),
+          member);
       // A pair calls only a peer whose address is below its own. Otherwise it waits until it is
       // connected, which it now is. So the answer is the highest address of the family.
       std::memset(&answer_[at + sizeof address.ss_family], 0xff,
@@ -192,6 +170,10 @@ class HandOver : public phi::distributed::Store {
 
  private:
   void replace(int listener, int member) {
+    if (listener < 0) {
+      throw CommunicationError(
+          "this Paddle's Gloo does not connect as we expect. Use Paddle 2.6.2, or 3.0 to 3.3.");
+    }
     device_.real().unregisterDescriptor(listener);
     const Fd socket = std::move(sockets_[member]);
     checked(dup3(socket.get(), listener, O_CLOEXEC), "hand a connection to Gloo");

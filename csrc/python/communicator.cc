@@ -171,8 +171,9 @@ std::unique_ptr<Session> open(int rank, std::vector<std::string> endpoints, std:
 
 // The messages that follow each other, and a host's bytes. The size is the larger buffer's.
 static std::pair<double, double> way_between_hosts(const std::string& collective, size_t bytes,
-                                                   int hosts) {
-  const Ways ways = ChunkSizes().ways(hosts);
+                                                   int hosts, size_t message_bytes) {
+  Ways ways = ChunkSizes().ways(hosts);
+  ways.message_bytes = message_bytes;
   const size_t part = divide_up(bytes, hosts);
   Way way = ways.all_to_all(part);
   if (collective == "all_reduce" || collective == "reduce") way = ways.all_reduce(bytes, true);
@@ -184,6 +185,8 @@ static std::pair<double, double> way_between_hosts(const std::string& collective
 
 void define_communicator(nb::module_& module) {
   module.def("way_between_hosts", &way_between_hosts);
+  module.attr("MESSAGE_BYTES") = ChunkSizes::kNetMessage;
+  module.def("set_message_bytes", [](size_t bytes) { ChunkSizes::usual_net_message = bytes; });
   const nb::exception<CommunicationError> error(module, "CommunicationError", PyExc_RuntimeError);
   nb::class_<Handle>(module, "Handle",
                      "A transfer under way. Leave its arrays alone until it ends.")

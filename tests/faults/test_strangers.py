@@ -1,7 +1,6 @@
 """A process without the job's key neither joins a job, nor learns of it, nor ends it."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import time
 import pytest
 import stranger
 from faults.seeds import can_make_hosts, network_of
-from harness import TESTS, Job, clean_env
+from harness import TESTS, Job, clean_env, preloaded
 from training import Training, assert_identical, error
 
 OTHER_KEY = {"PADDLE_COLLECTIVE_KEY": "the-key-of-another-user"}
@@ -35,10 +34,7 @@ extern "C" int listen(int socket, int backlog) {
 
 @pytest.fixture(scope="module")
 def slow_listen(tmp_path_factory):
-    library = tmp_path_factory.mktemp("listen") / "slow_listen.so"
-    command = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-xc++", "-", "-o", library]
-    subprocess.run(command, input=SLOW_LISTEN, text=True, check=True)
-    return {"LD_PRELOAD": str(library)}
+    return preloaded(tmp_path_factory.mktemp("listen"), SLOW_LISTEN)
 
 
 @needs_root

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from training import ON_PAPER, Training
 
-from paddle_collective.ops.cost_model import CostModel, LinkModel
+from paddle_collective.ops.cost_model import MESSAGE_BYTES, CostModel, LinkModel
 from paddle_collective.ops.profile import Curve, Profile
 from paddle_collective.transpiler import TranspileError
 
@@ -40,13 +40,30 @@ def test_a_stated_link_gives_the_textbook_times(levels):
 
 
 def test_a_profile_of_some_hosts_predicts_as_its_link_does_for_more():
-    link = LinkModel(5e-5, 1e9)
+    link = LinkModel(MESSAGE_BYTES / 1e9, 1e9)  # for which the default algorithms are made
     curve = Curve(profiles.SIZES, tuple(link.seconds("all_reduce", n, 4) for n in profiles.SIZES))
     measured = CostModel(Profile(4, 4, link.profile.machine, {"all_reduce": curve}))
     for point in [(8, 256), (70_000, 23), (10**6, 2), (10**9, 1024)]:
         assert measured.seconds("all_reduce", *point) == pytest.approx(
             link.seconds("all_reduce", *point), rel=0.01
         )
+
+
+def test_a_profile_says_what_a_message_costs_and_predicts_the_algorithm_that_follows():
+    far, near = (CostModel(profiles.linear(latency, 1e9)) for latency in (1e-4, 4e-6))
+    assert (far.message_bytes, near.message_bytes) == pytest.approx((100_000, 4000), rel=0.001)
+    assert CostModel(profiles.linear(hosts=1)).message_bytes == MESSAGE_BYTES
+    size = 64 << 10
+    doubling, halving = 3 * (1e-4 + size / 1e9), 6 * 4e-6 + 1.75 * size / 1e9
+    found = [each.seconds("all_reduce", size, 8) for each in (far, near)]
+    assert found == pytest.approx([doubling, halving], rel=0.01)
+
+
+def test_a_profile_keeps_the_name_of_its_transport(tmp_path):
+    profile = dataclasses.replace(profiles.linear(ranks=4), transport="libfabric")
+    profile.save(path := tmp_path / "profile.json")
+    assert json.loads(path.read_text())["backend"] == "shm and libfabric"
+    assert Profile.load(path) == profile
 
 
 @given(

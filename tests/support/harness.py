@@ -57,6 +57,14 @@ def clean_env(**extra):
     return {**env, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **extra}
 
 
+def preloaded(folder, source):
+    """The environment in which that C++ stands before the C library."""
+    library = folder / "preloaded.so"
+    command = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return {"LD_PRELOAD": str(library)}
+
+
 def fleetrun(
     ranks, folder, *script, python=sys.executable, env=None, host="127.0.0.1", ips=None, port=None
 ):

@@ -34,8 +34,8 @@ def bucket_limit(training: TrainingGraph, draft: Spec, most: float = math.inf) -
     if cost.crosses_hosts != between_hosts:
         warnings.warn(
             f"paddle-collective: {PROFILE_VARIABLE} was measured on {cost.profile.backend}, but "
-            f"this job uses {'gloo' if between_hosts else 'shm'}, so it gets the default buckets. "
-            "Run `paddle-collective profile` on this job's hosts.",
+            f"this job uses {draft.backend.transport if between_hosts else 'shm'}, so it gets "
+            "the default buckets. Run `paddle-collective profile` on this job's hosts.",
             RuntimeWarning,
             stacklevel=1,
         )

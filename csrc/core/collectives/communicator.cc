@@ -17,9 +17,10 @@ Communicator::Communicator(std::shared_ptr<Channel> channel, const Options& opti
     const auto waiter = as_waiter();
     const Call opening{options.opening};
     channel_->enter(channel_->start(opening), opening);
-    require_agreement(*channel_, options.terms);
+    ChunkSizes sizes = options.sizes;
+    sizes.net_message = require_agreement(*channel_, options.terms, sizes.net_message);
     if (options.is_recorded) channel_->start_recording(options.terms.entries);
-    hierarchy_.emplace(channel_, options.host_of, options.connect, options.sizes);
+    hierarchy_.emplace(channel_, options.host_of, options.connect, sizes);
     channel_->finish();
   } catch (const std::exception& error) {
     channel_->fail(error.what());

@@ -4,6 +4,8 @@
 
 namespace pdc {
 
+std::atomic<size_t> ChunkSizes::usual_net_message{kNetMessage};
+
 Hierarchy::Hierarchy(const std::shared_ptr<Channel>& channel, const std::vector<int>& host_of,
                      const TransportFactory& connect, ChunkSizes sizes)
     : channel_(channel),

@@ -14,6 +14,7 @@ struct Terms {
 };
 
 // Waits for all ranks. If their terms differ, throws on each, showing the first entry that does.
-void require_agreement(Channel& channel, const Terms& terms);
+// Returns rank 0's `proposal`, for what has to be alike but is no reason to fail.
+uint64_t require_agreement(Channel& channel, const Terms& terms, uint64_t proposal = 0);
 
 }  // namespace pdc

@@ -111,7 +111,7 @@ void NetGroup::merge_in_pieces(const Buffer& buffer, const Merge& merge) {
 // and then the same back, in which they swap their sums. Each stage has a slice of its own.
 void NetGroup::merge_by_halving(const Buffer& buffer, const Merge& merge) {
   const size_t levels = wires_.pattern().levels(), stages = 2 * levels;
-  const size_t width = size_ * Pieces::piece_bytes(ways_.round_bytes / 2, size_);
+  const size_t width = ways_.slice_bytes();
   const Pieces slices(buffer.bytes(), 1, width);
   char* const all = boxes((1 + stages) * width);
   const auto box = [&](size_t level) { return all + width - (width >> level); };

@@ -37,6 +37,8 @@ struct Ways {
   // Of a member, in a direct round; and of a broadcast.
   size_t piece_bytes() const;
   size_t broadcast_piece_bytes() const;
+  // Of the buffer, in a round of halving.
+  size_t slice_bytes() const;
 
   Way all_reduce(size_t bytes, bool is_tree) const;
   Way broadcast(size_t bytes) const;
