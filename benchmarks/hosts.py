@@ -111,10 +111,10 @@ def measure(rounds: int) -> None:
             lead = np.minimum(times["Open MPI"], times["PyTorch Gloo"]) / times[name]
             verdict(f"{name} is no slower at any size: {lead.min():.2f}x", lead.min() >= 1)
         if count == 8:
-            ratios = [1e6 * model.seconds("all_reduce", size, count) for size in TIMED] / times[
-                ours[0]
-            ]
-            worst = np.abs(ratios - 1).max()
+            predicted = [1e6 * model.seconds("all_reduce", size, count) for size in TIMED]
+            errors = predicted / times[ours[0]] - 1
+            print(f"  {'prediction, off by':20}" + "".join(f"{each:12.0%}" for each in errors))
+            worst = np.abs(errors).max()
             verdict(f"a profile of two hosts predicts within 15%: {worst:.0%}", worst <= 0.15)
 
 
