@@ -12,7 +12,7 @@ enum Slot { kMessage, kNotice };
 constexpr bool kYes = true;
 
 // Two peers that both send would wait for each other, unless their kernels take all of it.
-constexpr int kMostBytes = 192 << 10;
+constexpr int kMostBytes = 400 << 10;
 
 }  // namespace
 

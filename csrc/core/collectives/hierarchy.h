@@ -18,7 +18,7 @@ struct ChunkSizes {
   // A host's other ranks see no progress while its first one crosses the network with this much.
   size_t slice = 32 << 20;
   size_t shm_small = 16 << 10;  // up to this over all ranks, waiting costs more than copying
-  size_t net_small = 128 << 10, net_message = usual_net_message;  // as in Ways
+  size_t net_small = 384 << 10, net_message = usual_net_message;  // as in Ways
   size_t shm_pulled = 128 << 10;  // below it, a system call costs more than it could save
 
   // It suits 1 to 25 Gbit. The profile, if there is one, puts its own in the second's place.

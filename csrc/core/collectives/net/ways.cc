@@ -9,8 +9,8 @@
 namespace pdc {
 namespace {
 
-// Past this many members, a direct round and the opening's room grow.
-constexpr int kFewMembers = 64;
+// Past these many members, a direct round grows, and the opening's room.
+constexpr int kFewMembers = 64, kManyMembers = 192;
 
 class Cheapest {
  public:
@@ -47,7 +47,7 @@ class Cheapest {
 
 }  // namespace
 
-size_t Ways::room() const { return small_bytes * divide_up(size, kFewMembers); }
+size_t Ways::room() const { return small_bytes * divide_up(size, kManyMembers); }
 size_t Ways::piece_bytes() const {
   return Pieces::piece_bytes(round_bytes, std::min(size, kFewMembers));
 }

@@ -30,7 +30,7 @@ struct Way {
 struct Ways {
   int size;
   size_t round_bytes;    // of the buffer, in a pipeline
-  size_t small_bytes;    // of data that can ride in a message of the opening, among up to 64
+  size_t small_bytes;    // of data that can ride in a message of the opening, among up to 192
   size_t message_bytes;  // what a link could carry in the time that a message takes anyway
 
   size_t room() const;
