@@ -37,8 +37,12 @@ class Cluster:
     def host_of(self) -> tuple[int, ...]:
         """Each rank's host, numbered from 0. Ranks with the same address share a host."""
         numbers: dict[str, int] = {}
-        addresses = (endpoint.rpartition(":")[0] for endpoint in self.endpoints)
-        return tuple(numbers.setdefault(address, len(numbers)) for address in addresses)
+        return tuple(numbers.setdefault(each, len(numbers)) for each in self.addresses)
+
+    @property
+    def addresses(self) -> list[str]:
+        """Each rank's host, as its endpoint spells it."""
+        return [endpoint.rpartition(":")[0].strip("[]") for endpoint in self.endpoints]
 
     @classmethod
     def describe(

@@ -16,7 +16,7 @@ def check() -> Finding:
     with suppress(ValueError):  # the settings have a check of their own, and it needs no launcher
         is_chosen = choose_backend(None) == "libfabric"
         cluster = Cluster.describe()
-        address = cluster.endpoints[cluster.rank].rpartition(":")[0].strip("[]")
+        address = cluster.addresses[cluster.rank]
     if not is_chosen:
         found = "installed" if find_library("fabric") else f"not installed ({FABRIC_ADVICE})"
         return Finding("libfabric", f"{found}; PADDLE_COLLECTIVE_BACKEND=libfabric would use it")

@@ -133,11 +133,9 @@ def _is_sound(event: Any) -> bool:
             return is_list and all(isinstance(each, int) for each in members)
         case "M", "paddle_collective", {"ranks": int(ranks)}:
             return 0 < ranks <= MAX_RANKS
-        case ("M", "process_name" | "thread_name", {"name": str()}) | (
-            "M",
-            "change",
-            {"text": str()},
-        ):
+        case "M", "process_name" | "thread_name", {"name": str()}:
+            return True
+        case "M", "change", {"text": str()}:
             return True
         case "M", "channel", {"id": str(), "terms": list(terms)}:
             return all(isinstance(term, str) for term in terms)

@@ -41,8 +41,7 @@ void Opening::receive(int level) {
   const int distance = 1 << level;
   Transport::Transfer& transfer = *receives_[level];
   const auto has_come = [&] { return transfer.has_come(); };
-  if (const Seconds most = wires_.channel().stay_awake();
-      most.count() > 0 && !has_come())
+  if (const Seconds most = wires_.channel().stay_awake(); most.count() > 0 && !has_come())
     yielder_.yield_until(has_come, [=](auto, auto waited) { return waited < most; });
   transfer.wait();
   wires_.channel().progressed();
