@@ -83,7 +83,7 @@ def _parse(document: Any) -> Profile:
         raise ValueError(
             f"it has version {version!r:.40}, and this release reads version {VERSION}"
         )
-    is_fabric = str(document.get("backend")).endswith("libfabric")
+    is_fabric = "libfabric" in str(document.get("backend")).lower()
     document["transport"] = "libfabric" if is_fabric else "gloo"
     profile = msgspec.convert(document, Profile, strict=False)  # its errors are ValueErrors
     if profile.hosts > profile.ranks or not profile.collectives.keys() >= {*NEEDED}:

@@ -265,6 +265,11 @@ def missing_a_round(**arguments):
         return train(**arguments)
 
 
+def missing_every_round():
+    with mock.patch.object(loop, "take_outcome", lambda _: RunOutcome.VOID):
+        return outcome(lambda: train(steps=3))
+
+
 def failing_before_the_last_save():
     """Also with a rate that the script sets, and a list in `state` that it holds."""
     dygraph.begin()

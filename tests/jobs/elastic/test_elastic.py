@@ -75,6 +75,14 @@ def test_a_member_that_lacks_the_last_round_copies_it(tmp_path, kind):
     assert found[1]["voids"] == 0 and bits(found[1]["weights"]) == bits(found[0]["weights"])
 
 
+def test_the_same_ranks_do_not_repeat_a_step_for_ever(tmp_path):
+    with ElasticJob(tmp_path, (1, 1), "elastic.missing_every_round") as job:
+        for place in (0, 1):
+            job.exit_code(place)
+            raised = pickle.loads((tmp_path / f"result.{place}").read_bytes())
+            assert "the same 2 ranks have failed 5 times in a row" in raised, job.logs()
+
+
 def test_a_rate_and_a_held_list_go_back_and_the_last_save_is_made_up_for(tmp_path):
     with ElasticJob(tmp_path, ONE_HOST, "elastic.failing_before_the_last_save") as job:
         assert job.exit_code(1) == 0, job.logs()
