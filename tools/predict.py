@@ -77,6 +77,10 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"-: {refusal}")
     if (tables := predictions[0].tables) and not rows:
         print(f"These count whole, unless --rows says how many are used: {', '.join(tables)}.")
+    elif tables:
+        print(f"Without a codec, GradAllReduce may send {rows:,} rows of: {', '.join(tables)}.")
+    elif rows:
+        print("--rows changes nothing: the program has no embedding table that can go by rows.")
     if sparse := sorted({name for each in predictions for name in each.sparse}):
         print(f"Sparse gradients depend on the data, and are not counted: {', '.join(sparse)}.")
 

@@ -55,7 +55,7 @@ Endpoint::Endpoint(const std::string& address, int members) {
   }
   if (!info) {
     throw CommunicationError(text("libfabric has no provider of efa, verbs or tcp for ", address,
-                                  ". Check FI_PROVIDER, and run `paddle-collective doctor`."));
+                                  ". Unset FI_PROVIDER, or check with `fi_info`."));
   }
   // Longer messages would wait for a request, which TCP delivers behind the peer's own data. That
   // halves the bandwidth. Under verbs this limit must be the buffers' size.
@@ -76,6 +76,14 @@ Endpoint::Endpoint(const std::string& address, int members) {
   check(fi_ep_bind(endpoint.get(), &queue->fid, FI_TRANSMIT | FI_RECV), "bind its queue");
   check(fi_ep_bind(endpoint.get(), &addresses->fid, 0), "bind its address vector");
   check(fi_enable(endpoint.get()), "enable an endpoint");
+}
+
+std::string Endpoint::terms() const {
+  std::string terms = "the provider " + provider();
+  for (const char* variable : {"FI_OFI_RXM_EAGER_LIMIT", "FI_OFI_RXM_BUFFER_SIZE"}) {
+    if (const char* value = getenv(variable)) terms += text(", ", variable, "=", value);
+  }
+  return terms;
 }
 
 std::string Endpoint::name() const {

@@ -28,6 +28,8 @@ struct Endpoint {
   Endpoint(const std::string& address, int members);
 
   std::string provider() const { return info->fabric_attr->prov_name; }
+  // What must be the same at both ends, or they never connect.
+  std::string terms() const;
   std::string name() const;
   fi_addr_t insert(const std::string& name);
   // Once all peers are connected. Only the tcp provider has a way to refuse further callers.

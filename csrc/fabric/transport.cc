@@ -27,14 +27,14 @@ class FabricTransport : public Transport {
  public:
   explicit FabricTransport(const TransportSetup& setup)
       : me_(setup.member), own_(setup.address, setup.size), peers_(setup.size) {
-    const std::string secret = make_nonce().substr(0, sizeof(uint64_t)), provider = own_.provider();
+    const std::string secret = make_nonce().substr(0, sizeof(uint64_t)), terms = own_.terms();
     std::memcpy(&peers_[me_].secret, secret.data(), secret.size());
-    for (const int peer : setup.peers) setup.share(peer, provider + '\n' + secret + own_.name());
+    for (const int peer : setup.peers) setup.share(peer, terms + '\0' + secret + own_.name());
     for (const int peer : setup.peers) {
-      const std::string card = setup.fetch(peer), theirs = card.substr(0, card.find('\n'));
-      if (theirs != provider) {
-        throw std::runtime_error(text("libfabric has the provider ", provider, " here, and ",
-                                      theirs, " on another host; set FI_PROVIDER alike on all"));
+      const std::string card = setup.fetch(peer), theirs = card.c_str();
+      if (theirs != terms) {
+        throw CommunicationError(text("libfabric has ", terms, " on one host, and ", theirs,
+                                      " on another. Set FI_PROVIDER and those alike on all."));
       }
       std::memcpy(&peers_[peer].secret, &card.at(theirs.size() + 1), secret.size());
       peers_[peer].address = own_.insert(card.substr(theirs.size() + 1 + secret.size()));

@@ -147,4 +147,4 @@ def test_ranks_whose_profiles_give_different_plans_fail_at_start_up(tmp_path):
         for rank in range(2):
             assert job.exit_code(rank) == 1
             assert "plans differ: where rank 0 has `bucket_bytes=" in job.log(rank)
-            assert "the same options and profile" in job.log(rank)
+            assert "the same options, backend and profile" in job.log(rank)

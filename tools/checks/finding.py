@@ -12,5 +12,6 @@ class Finding(NamedTuple):
 
 def failure(subject: str, fault: object, remedy: str = "") -> Finding:
     """Our own errors need no `remedy`, because they end in one."""
-    text = f"{str(fault).rstrip('.')}. {remedy}"
+    text = str(fault).rstrip(".")
+    text += f"{'' if text.endswith('.)') else '.'} {remedy}"
     return Finding(subject, " ".join(text.split()), has_failed=True)

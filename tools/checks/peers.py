@@ -12,7 +12,7 @@ from .finding import Finding, failure
 _VALUES_A_RANK = 1 << 14
 _NETWORK = (
     "Start the doctor on every host at once, with the same endpoints. Hosts must let each other in "
-    "on those ports, and on the ephemeral ones that Gloo takes."
+    "on those ports, and on the ephemeral ones that Gloo or libfabric takes."
 )
 
 
@@ -32,7 +32,8 @@ def check(timeout: float, has_paddle: bool) -> Finding:
         return failure("peers", error)
     except CommunicationError as error:
         fault = str(error).replace("timeout= or PADDLE_COLLECTIVE_TIMEOUT", "--timeout")
-        return failure("peers", fault, "" if " key" in fault else _NETWORK)
+        has_remedy = any(each in fault for each in (" key", "FI_PROVIDER", "plans differ"))
+        return failure("peers", fault, "" if has_remedy else _NETWORK)
     if wrong := [rank for rank, values in enumerate(came) if np.any(values != rank)]:
         fault = f"the data from rank {wrong[0]} arrived changed"
         return failure("peers", fault, "Test both hosts' memory, and the network between them.")

@@ -27,9 +27,9 @@ std::string lines_of(const Terms& terms) {
     ours = next(left);
     theirs = next(right);
   }
-  channel.fail(text("the ranks' plans differ: where rank 0 has ", ours, ", rank ", odd, " has ",
-                    theirs,
-                    ". Build the same model, with the same options and profile, on every rank."));
+  channel.fail(
+      text("the ranks' plans differ: where rank 0 has ", ours, ", rank ", odd, " has ", theirs,
+           ". Build the same model, with the same options, backend and profile, on every rank."));
 }
 
 }  // namespace

@@ -66,8 +66,10 @@ std::shared_ptr<ProcessGroup> open_group(const Job& job, const std::vector<int>&
   const std::string user = opening == Call::Kind::kOpen ? "a Communicator" : "static collectives";
   std::string hosts = "memory shared as";
   for (int host : host_of) hosts += text(" ", host);
+  const bool spans_hosts = *std::max_element(host_of.begin(), host_of.end()) > 0;
+  const std::string backend = "backend " + (spans_hosts ? transport : "shm");
   Communicator::Options options;
-  options.terms = {text(user, ", ", hosts), {user, hosts}};
+  options.terms = {text(user, ", ", hosts, ", ", backend), {user, hosts, backend}};
   options.host_of = host_of;
   options.connect = transport_named(transport);
   options.patience.timeout = timeout;

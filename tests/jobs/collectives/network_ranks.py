@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_collective.ops import Communicator
+from paddle_collective.ops import CommunicationError, Communicator
 
 
 def sums(counts):
@@ -66,3 +66,10 @@ def call_own_listeners():
                 caller.settimeout(0.3)
                 errors.append(caller.connect_ex(address))
         return errors, comm.all_reduce(values)[0]
+
+
+def refusal():
+    try:
+        Communicator.from_env(timeout=60).close()
+    except CommunicationError as error:
+        return str(error)

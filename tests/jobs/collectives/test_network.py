@@ -60,3 +60,20 @@ def test_libfabric_takes_no_call_once_the_peers_have_connected(tmp_path):
     # Among six, hosts are near each other unless they are three apart.
     found = run(tmp_path, "network.call_own_listeners", range(1, 7), env=env)
     assert found == [([errno.EAGAIN] * 2, 36)] * 6
+
+
+@pytest.mark.skipif(not HAS_FABRIC, reason="needs libfabric-dev")
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        ({"PADDLE_COLLECTIVE_BACKEND": "auto"}, "`backend libfabric`, rank 1 has `backend gloo`"),
+        ({"FI_OFI_RXM_EAGER_LIMIT": "16384"}, "FI_OFI_RXM_EAGER_LIMIT=16384"),
+        ({"FI_PROVIDER": "udp"}, "Unset FI_PROVIDER"),
+    ],
+)
+def test_a_host_with_other_settings_is_refused_for_those(tmp_path, odd, words):
+    env = {"PADDLE_COLLECTIVE_BACKEND": "libfabric"}
+    with Job(tmp_path, "network.refusal", (1, 2), absent=[1], env=env) as job:
+        job.start(1, env=odd)
+        for error in job.results():
+            assert words in error and "any port" not in error

@@ -61,6 +61,8 @@ std::unique_ptr<Transport> Wires::connect(const std::vector<int>& peers, Channel
   thread.join();
   try {
     return connected.get();
+  } catch (const CommunicationError& error) {
+    channel->fail(error.what());  // it has a cause of its own, which is not the network
   } catch (const std::exception& error) {
     channel->fail_in_transport(error.what());
   }
