@@ -21,7 +21,7 @@ def answering_the_dead():
     communicator = Communicator.from_env(backend="gloo")
     if communicator.rank == 1:
         await_file("stopped")
-    work = communicator.all_reduce(np.ones(10), async_op=True)
+    work = communicator.all_reduce(np.ones(100_000), async_op=True)  # too long for the opening
     time.sleep(0.3)
     print("posted", flush=True)
     if communicator.rank == 1:
