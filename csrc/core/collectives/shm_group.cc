@@ -12,10 +12,10 @@ ShmGroup::ShmGroup(Channel& channel, std::vector<int> ranks, size_t round_bytes,
       ranks_(std::move(ranks)),
       size_(ranks_.size()),
       me_(std::find(ranks_.begin(), ranks_.end(), channel.job().rank) - ranks_.begin()),
-      piece_bytes_(Pieces::piece_bytes(round_bytes, size_)),
+      box_bytes_(Pieces::piece_bytes(round_bytes, size_)),
       small_bytes_(Pieces::piece_bytes(small_bytes, size_)),
       pulled_bytes_(pulled_bytes),
-      segment_(channel, ranks_, boxes_offset() + size_ * size_ * kRing * box_bytes()),
+      segment_(channel, ranks_, boxes_offset() + size_ * size_ * kRing * box_bytes_),
       waiter_(channel, reinterpret_cast<ShmWaiter::LastWakeup&>(desk(size_))),
       sources_(size_) {}
 
@@ -33,7 +33,7 @@ double& ShmGroup::weight(int member) const {
 char* ShmGroup::box(int holder, int peer, size_t round) const {
   if (traded_[round % kRing]) std::swap(holder, peer);
   const size_t index = (holder * size_ + peer) * kRing + round % kRing;
-  return segment_.data() + boxes_offset() + index * box_bytes();
+  return segment_.data() + boxes_offset() + index * box_bytes_;
 }
 
 void ShmGroup::greet(const Call& call) {
@@ -93,9 +93,7 @@ void ShmGroup::run_boxed(const Call& call, const Buffer& buffer, const Merge& me
 }
 
 void ShmGroup::run_in_rounds(const Call& call, const Buffer& buffer, const Merge& merge) {
-  // A long broadcast reuses no line, so all that counts is how often its ranks wait.
-  const bool is_long = merge.root >= 0 && buffer.bytes() >= 32 * size_ * piece_bytes_;
-  const Pieces pieces(buffer.bytes(), size_, is_long ? box_bytes() : piece_bytes_, merge.cuts);
+  const Pieces pieces(buffer.bytes(), size_, box_bytes_, merge.cuts);
   const auto results = merge.half == Merge::Half::kReduce ? Merger::Results::kToBuffer
                                                           : Merger::Results::kToBufferAndBoxes;
   Merger merger(merge, buffer, me_, results, reduction_);
@@ -152,7 +150,7 @@ bool ShmGroup::greet_with(const Call& call, const Routes& routes) {
 
 template <typename Trade>
 void ShmGroup::trade_boxes(const Call& call, const Routes& routes, Trade trade) {
-  const Pieces pieces(routes.longest, 1, piece_bytes_);
+  const Pieces pieces(routes.longest, 1, box_bytes_);
   greet(call);
   for (size_t round = 0; round < std::min(kRing, pieces.rounds()); ++round) {
     for (int peer = 0; peer < size_; ++peer) {

@@ -66,7 +66,6 @@ class ShmGroup {
   size_t greeting_bytes() const {
     return divide_up(sizeof(Greeting) + small_bytes_ + sizeof(double), 128) * 128;
   }
-  size_t box_bytes() const { return 2 * piece_bytes_; }
   size_t boxes_offset() const { return greetings_offset() + 2 * size_ * greeting_bytes(); }
   Desk& desk(int member) const { return reinterpret_cast<Desk*>(segment_.data())[member]; }
   Offer& offer(int member) const {
@@ -111,7 +110,7 @@ class ShmGroup {
   const std::vector<int> ranks_;
   const int size_;
   const int me_;
-  const size_t piece_bytes_;
+  const size_t box_bytes_;
   const size_t small_bytes_, pulled_bytes_;
   bool can_pull_ = true;
   std::map<std::pair<Call::Kind, int>, PullTrials> trials_;  // by the size's highest bit
