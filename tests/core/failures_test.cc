@@ -75,3 +75,38 @@ TEST(closing_with_a_transfer_under_way_fails_the_peers_and_does_not_hang) {
     CHECK(contains(errors[1], "rank 0") && contains(errors[2], "rank 0"));
   }
 }
+
+TEST(a_mistake_in_the_next_call_does_not_fail_a_slow_rank_in_this_one) {
+  for (const auto& layout : kFailingLayouts) {
+    std::atomic<int> failed{0}, finished{0};
+    const auto errors = Ranks(layout).run([&](int rank, Communicator& communicator) {
+      const auto slowly = [&](Hierarchy& ranks) {
+        float value = 1;
+        ranks.run(mean_of(DType::kFloat32), Buffer(&value, sizeof value));
+        if (rank != 2) return;
+        while (failed == 0) std::this_thread::sleep_for(kTick / 5);
+        std::this_thread::sleep_for(2 * kTick);
+        communicator.channel().check();
+      };
+      communicator.wait(
+          communicator.start(mean_of(DType::kFloat32), slowly, Communicator::Waiting::kSoon));
+      ++finished;
+      if (rank == 0) communicator.channel().record_failure("a mistake."), ++failed;
+      average(communicator, 10);
+    });
+    CHECK(finished == 3);
+    for (const auto& error : errors) CHECK(contains(error, "a mistake."));
+  }
+}
+
+TEST(a_slow_rank_that_gets_no_further_hears_of_the_later_mistake) {
+  const auto errors = Ranks({0, 1}).run([](int rank, Communicator& communicator) {
+    const auto in_vain = [&](Hierarchy&) {
+      if (rank == 1) communicator.channel().take(0, Channel::kPlan);
+    };
+    communicator.wait(
+        communicator.start(mean_of(DType::kFloat32), in_vain, Communicator::Waiting::kSoon));
+    communicator.channel().fail("a mistake.");
+  });
+  CHECK(errors[1] == "a mistake. (Reported by rank 0.)");
+}

@@ -14,6 +14,10 @@ namespace {
 
 // A script may handle Ctrl-C by finishing its step. That works as long as its peers turn up.
 constexpr std::chrono::seconds kInterruptGrace{1};
+// A peer's failure in a later collective belongs to that one, so a slow rank may finish its own.
+// But the peer's last bytes may be lost as it hangs up. Less than fail_in_transport() waits for a
+// cause.
+constexpr std::chrono::seconds kCatchUpGrace{1};
 // A deadlock takes up to three looks to find.
 constexpr std::chrono::milliseconds kBetweenLooks{1500};
 constexpr size_t kMaxRanksNamed = 8;
@@ -109,17 +113,19 @@ void Channel::check() {
   std::lock_guard lock(mutex_);
   if (failure_) throw CommunicationError(*failure_);
   if (collective_ == 0) return;
-  if (const auto trouble = control_->trouble(id_, collective_)) {
-    if (trouble->kind == Control::Trouble::Kind::kViewEnded) fail_locked(trouble->reason);
-    fail_locked(explain(*trouble), trouble->kind != Control::Trouble::Kind::kGaveUp);
-  }
-
   const auto now = Clock::now();
   if (const uint64_t progress = progress_; progress != std::exchange(progress_seen_, progress)) {
     silent_since_ = now;
     next_look_ = now + kBetweenLooks;
     warnings_ = 0;
   }
+  if (const auto trouble = control_->trouble(id_, collective_)) {
+    const bool is_later = trouble->finished >= collective_;
+    if (is_later && now - std::max(trouble->heard, silent_since_) < kCatchUpGrace) return;
+    if (trouble->kind == Control::Trouble::Kind::kViewEnded) fail_locked(trouble->reason);
+    fail_locked(explain(*trouble), trouble->kind != Control::Trouble::Kind::kGaveUp);
+  }
+
   const Seconds waited = now - silent_since_;
   if (waited.count() > 0) listen_for_interrupts();
   const auto interrupt = last_interrupt();

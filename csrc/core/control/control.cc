@@ -94,9 +94,10 @@ void Control::mark_finished(uint64_t channel, uint64_t collective) {
 
 void Control::give_up(uint64_t channel, const std::string& reason) {
   std::lock_guard lock(mutex_);
-  channels_[channel].has_failed = true;
+  Channel& state = channels_[channel];
+  state.has_failed = true;
   // The end of a view is no error, and the others hear of it as members.
-  if (!is_cut_short_) tell_members({Type::kFailed, channel, 0, reason});
+  if (!is_cut_short_) tell_members({Type::kFailed, channel, state.own.finished, reason});
 }
 
 std::optional<Control::Trouble> Control::trouble(uint64_t channel, uint64_t collective) {
@@ -276,7 +277,7 @@ bool Control::learn(int peer, const Message& notice) {
     return progress && state.peers_closed.emplace(rank, *progress).second;
   }
   if (state.given_up || first_dead_) return false;
-  state.given_up = Trouble{Trouble::Kind::kGaveUp, rank, notice.body};
+  state.given_up = Trouble{Trouble::Kind::kGaveUp, rank, notice.body, notice.number, Clock::now()};
   return true;
 }
 

@@ -26,6 +26,9 @@ class Control {
     enum class Kind { kDied, kGaveUp, kExited, kViewEnded } kind;
     int rank;
     std::string reason = {};  // for kGaveUp and kViewEnded
+    // For kGaveUp: the last collective that the rank had finished, and when we heard.
+    uint64_t finished = 0;
+    Clock::time_point heard = {};
   };
   enum class Asking { kAll, kConnected };
 

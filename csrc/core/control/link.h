@@ -19,7 +19,7 @@ struct Message {
     kTimeAsk,   // number: the sender's time
     kTime,      // answers that, with its number. channel: the sender's time
     kClosed,    // `rank` left the channel. body: its Progress
-    kFailed,    // `rank` gave up on the channel. body: why
+    kFailed,    // `rank` gave up on the channel. number: its last finished collective; body: why
     kGoodbye,   // `rank` is exiting of its own accord
     kDied,      // the connection to `rank` closed without a goodbye. number: whose connection
     // In an elastic job.
