@@ -1,3 +1,4 @@
+import gc
 import os
 
 import paddle
@@ -32,3 +33,4 @@ def _static_paddle_and_no_launcher():
         del os.environ[name]
     paddle.enable_static()
     load_ops()
+    gc.freeze()  # as in worker.py

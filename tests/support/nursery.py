@@ -5,6 +5,7 @@ A rank is a whole process, and ends as any script does. Launcher tests start the
 
 import ctypes
 import functools
+import gc
 import json
 import os
 import runpy
@@ -101,6 +102,7 @@ if __name__ == "__main__":
     import zlib  # noqa: F401, I001  Paddle 2.6.2 crashes if it comes first
     import paddle.utils.cpp_extension  # noqa: F401
 
+    gc.freeze()  # or each collection in a rank would search, and so copy, all of Paddle's objects
     sys.argv, folder, environment, log_path = _serve()
     os.chdir(folder)
     os.environ.clear()

@@ -1,6 +1,7 @@
 """One rank of a test job: worker.py FOLDER MODULE.FUNCTION ARGUMENTS."""
 
 import ast
+import gc
 import importlib
 import os
 import pickle
@@ -25,5 +26,6 @@ if __name__ == "__main__":
     part = getattr(importlib.import_module(module), function.partition(".")[2])
     if "paddle" in sys.modules:  # a Communicator on one host does without
         sys.modules["paddle"].enable_static()
+    gc.freeze()  # searching what the imports have made would take a fifth of the suite's time
     result = part(**ast.literal_eval(arguments))
     Path(folder, f"result.{os.environ['PADDLE_TRAINER_ID']}").write_bytes(pickle.dumps(result))
