@@ -110,3 +110,24 @@ TEST(a_slow_rank_that_gets_no_further_hears_of_the_later_mistake) {
   });
   CHECK(errors[1] == "a mistake. (Reported by rank 0.)");
 }
+
+TEST(a_rank_that_dies_after_it_has_closed_does_not_fail_a_slow_one) {
+  Ranks ranks({0, 1});
+  std::promise<void> dead;
+  const auto has_died = dead.get_future();
+  auto slow = std::async(std::launch::async, [&] {
+    Communicator communicator(ranks.controls[1], ranks.options);
+    const auto slowly = [&](Hierarchy& both) {
+      both.barrier(mean_of(DType::kFloat32));
+      has_died.wait();
+      std::this_thread::sleep_for(2 * kTick);
+      communicator.channel().check();
+    };
+    communicator.wait(
+        communicator.start(mean_of(DType::kFloat32), slowly, Communicator::Waiting::kSoon));
+  });
+  Communicator(ranks.controls[0], ranks.options).run(mean_of(DType::kFloat32), {});
+  ranks.controls[0].reset();  // with no goodbye
+  dead.set_value();
+  slow.get();
+}

@@ -21,7 +21,7 @@ struct ChunkSizes {
   size_t net_small = 384 << 10, net_message = usual_net_message;  // as in Ways
   size_t shm_pulled = 128 << 10;  // below it, a system call costs more than it could save
 
-  // It suits 1 to 25 Gbit. The profile, if there is one, puts its own in the second's place.
+  // Measured at 1 Gbit. The profile, if there is one, puts its own in the second's place.
   static constexpr size_t kNetMessage = 16 << 10;
   static std::atomic<size_t> usual_net_message;
 

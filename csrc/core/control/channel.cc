@@ -14,9 +14,8 @@ namespace {
 
 // A script may handle Ctrl-C by finishing its step. That works as long as its peers turn up.
 constexpr std::chrono::seconds kInterruptGrace{1};
-// A peer's failure in a later collective belongs to that one, so a slow rank may finish its own.
-// But the peer's last bytes may be lost as it hangs up. Less than fail_in_transport() waits for a
-// cause.
+// A slow rank may finish a collective that a peer had finished before it failed. But that peer's
+// last bytes may be lost as it hangs up. fail_in_transport() waits longer than this for a cause.
 constexpr std::chrono::seconds kCatchUpGrace{1};
 // A deadlock takes up to three looks to find.
 constexpr std::chrono::milliseconds kBetweenLooks{1500};

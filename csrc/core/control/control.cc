@@ -132,7 +132,11 @@ std::optional<Control::Trouble> Control::find_trouble(uint64_t channel, uint64_t
   // The first cause comes first: one failure soon makes other ranks give up and exit.
   const Channel& state = channels_[channel];
   if (state.given_up) return state.given_up;
-  if (first_dead_) return Trouble{Trouble::Kind::kDied, *first_dead_};
+  if (std::optional<Trouble> death = first_death_) {
+    const auto closed = state.peers_closed.find(death->rank);
+    if (closed != state.peers_closed.end()) death->finished = closed->second.finished;
+    return death;
+  }
   for (const auto& [peer, progress] : state.peers_closed) {
     if (progress.finished < collective) return Trouble{Trouble::Kind::kExited, peer};
   }
@@ -256,7 +260,7 @@ void Control::ask_for_time() {
 void Control::note_death(int rank, int witness) {
   log(text(job_.name(rank), " died: its connection to rank ", witness, " closed."));
   dead_.insert(rank);
-  if (!first_dead_) first_dead_ = rank;
+  if (!first_death_) first_death_ = {Trouble::Kind::kDied, rank, {}, 0, Clock::now()};
 }
 
 bool Control::learn(int peer, const Message& notice) {
@@ -276,7 +280,7 @@ bool Control::learn(int peer, const Message& notice) {
     const auto progress = progress_in(notice.body);
     return progress && state.peers_closed.emplace(rank, *progress).second;
   }
-  if (state.given_up || first_dead_) return false;
+  if (state.given_up || first_death_) return false;
   state.given_up = Trouble{Trouble::Kind::kGaveUp, rank, notice.body, notice.number, Clock::now()};
   return true;
 }

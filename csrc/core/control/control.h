@@ -26,7 +26,8 @@ class Control {
     enum class Kind { kDied, kGaveUp, kExited, kViewEnded } kind;
     int rank;
     std::string reason = {};  // for kGaveUp and kViewEnded
-    // For kGaveUp: the last collective that the rank had finished, and when we heard.
+    // The last collective that the rank is known to have finished, and when we heard of its
+    // trouble.
     uint64_t finished = 0;
     Clock::time_point heard = {};
   };
@@ -117,7 +118,7 @@ class Control {
   // With the time by which what each has sent on connections of its own must have come too.
   std::map<int, Clock::time_point> exited_;
   std::set<int> dead_;
-  std::optional<int> first_dead_;
+  std::optional<Trouble> first_death_;
   std::unique_ptr<Timeline> timeline_;
   std::optional<Trouble> view_ended_;
   bool is_cut_short_ = false;
