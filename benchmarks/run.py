@@ -1,6 +1,7 @@
 """Measure the speed and memory targets. docs/performance.md has the method and the figures."""
 
 import argparse
+import signal
 from pathlib import Path
 
 import checks
@@ -71,6 +72,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that namespaces are removed
     for name in args.only or PARTS:
         before = _ticks()
         PARTS[name].measure(args.rounds)
