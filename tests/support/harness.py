@@ -142,9 +142,11 @@ class Job:
         self._command = [python, *_worker(folder, function, arguments)]
         self._env = {**flags, **(env or {})}
         module = module_of(function).read_text()
-        self._is_forked = paddle != "gpu" and re.search(
+        # The transports between hosts import Paddle too.
+        uses_paddle = len(set(hosts)) > 1 or re.search(
             "^(import paddle|from training)", module, re.M
         )
+        self._is_forked = uses_paddle and paddle != "gpu" and "LD_PRELOAD" not in self._env
         self.processes = {}
         for rank in range(len(hosts)):
             if rank not in absent:

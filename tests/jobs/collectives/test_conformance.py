@@ -9,6 +9,7 @@ from jobs.collectives.conformance_ranks import COLLECTIVES
 FABRIC = ["libfabric"] * HAS_FABRIC
 ONE_HOST = [(1,) * ranks for ranks in (1, 2, 3, 4, 7)]
 SEVERAL_HOSTS = [(1, 1, 2, 2), (1, 2, 1), (1, 2, 2, 3, 2, 1, 2)]
+NOT_IN_CI = [(1, 1, 1, 1), (1, 1, 2, 2)]
 
 
 def backends(hosts):
@@ -29,7 +30,9 @@ def checked(tmp_path_factory):
 @pytest.mark.parametrize(
     ("hosts", "backend"),
     [
-        pytest.param(hosts, backend, marks=job_marks(f"conformance-{len(hosts)}", False))
+        pytest.param(
+            hosts, backend, marks=job_marks(f"conformance-{len(hosts)}", hosts in NOT_IN_CI)
+        )
         for hosts in ONE_HOST + SEVERAL_HOSTS
         for backend in backends(hosts)
     ],

@@ -6,7 +6,7 @@ from harness import job_marks, scenarios_of
 from splits import assert_equals_one_process
 
 JOBS = {
-    "2 ranks": ("pir", (1, 1), False),
+    "2 ranks": ("pir", (1, 1), True),
     "2 x 2 hosts": ("pir", (1, 1, 2, 2), False),
     "2.6, 3 ranks": ("2.6", (1, 1, 1), False),
     "3 ranks": ("pir", (1, 1, 1), True),

@@ -8,7 +8,7 @@ from splits import assert_equals_one_process
 # The Paddle, the hosts, the losses, and whether it is left to the full tests.
 JOBS = {
     "2 ranks": ("pir", (1, 1), list(LOSSES), False),
-    "2 x 2 hosts": ("pir", (1, 1, 2, 2), ["masked"], False),
+    "2 x 2 hosts": ("pir", (1, 1, 2, 2), ["masked"], True),
     "2.6, 3 ranks on 2 hosts": ("2.6", (1, 2, 1), ["masked"], False),
     "3 ranks": ("pir", (1, 1, 1), list(LOSSES), True),
     "4 ranks": ("pir", (1, 1, 1, 1), list(LOSSES), True),
