@@ -21,7 +21,10 @@ CUDA = [name for name in names_in(TESTS.glob("cuda/**/*_test.cc")) if "nccl_itse
 def built(target, sanitizers):
     """With none, it is optimised."""
     build = ROOT / "build" / f"core-{(sanitizers or 'optimised').partition(',')[0]}"
-    checked = f"-O0 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    # -Og compiles faster than -O0 here, and so does a compiler that tidies its memory less often.
+    checked = (
+        f"-Og -fsanitize={sanitizers} -fno-sanitize-recover=all --param=ggc-min-heapsize=1500000"
+    )
     flags = f"-DCMAKE_CXX_FLAGS={checked if sanitizers else '-O2'}"
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", build, "-GNinja", "-DPDC_TESTS=ON", flags], check=True
