@@ -104,6 +104,11 @@ def shared_memory(process="self"):
     return {(each[4], each[5]) for each in lines if each[1] == "rw-s"}
 
 
+def written():
+    """This process's bytes so far, to sockets and files. TCP's own counts lag behind."""
+    return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
 def assert_is_gone(memory):
     """No file has its name, and no process has it mapped."""
     assert not [name for _, name in memory if os.path.exists(name)]

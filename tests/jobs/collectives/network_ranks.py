@@ -2,11 +2,11 @@
 
 import ctypes
 import os
-import re
 import socket
 from pathlib import Path
 
 import numpy as np
+from harness import written
 
 from paddle_collective.ops import CommunicationError, Communicator
 
@@ -19,10 +19,6 @@ def sums(counts):
 
 def bytes_written(profiles):
     """By this rank in an allreduce of 64 KiB, with its own of those profiles."""
-
-    def written():
-        return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
-
     os.environ["PADDLE_COLLECTIVE_PROFILE"] = profiles[int(os.environ["PADDLE_TRAINER_ID"])]
     with Communicator.from_env(timeout=30) as comm:
         values, before = np.ones(16 << 10, "float32"), written()

@@ -2,14 +2,13 @@
 
 import itertools
 import os
-import socket
-import struct
 from functools import partial
 from pathlib import Path
 
 import models
 import numpy as np
 import paddle
+from harness import written
 from jobs.grad_all_reduce import equivalence_ranks as equivalence
 from jobs.grad_all_reduce import scenarios_ranks as scenarios
 from paddle import nn
@@ -146,24 +145,12 @@ def sparse_gradients_that_paddle_misreads():
     return errors, outcome(on_paddles_ops, TranspileError)
 
 
-def bytes_sent():
-    """Through this process's TCP sockets, as the kernel has counted them."""
-    total = 0
-    for name in os.listdir("/proc/self/fd"):
-        if os.path.realpath(f"/proc/self/fd/{name}").count("socket:"):
-            with socket.socket(fileno=os.dup(int(name))) as own:
-                if own.family == socket.AF_INET:
-                    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)
-                    total += struct.unpack_from("Q", info, 120)[0]  # tcpi_bytes_acked
-    return total
-
-
 @scenario
 def sparse_on_the_wire():
     training = started(recommender, lazy_adam, backend="gloo").train(range(2), clicks)
-    before = bytes_sent()
+    before = written()
     training.train([2], clicks)
-    return bytes_sent() - before, training.plan.explain()
+    return written() - before, training.plan.explain()
 
 
 @scenario

@@ -1,13 +1,12 @@
 """Dense embedding gradients that travel by their rows, beside one process on the whole batch."""
 
 import functools
-import re
-from pathlib import Path
 
 import models
 import numpy as np
 import paddle
 import xxhash
+from harness import written
 from paddle import nn
 from paddle.static import data
 from training import Scenarios, Training, bits, error, outcome
@@ -123,10 +122,6 @@ def drift():
 @scenarios.add
 def written_bytes():
     """To sockets, in a step with no full check."""
-
-    def written():
-        return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
-
     training = Training(model, "sgd", "float64").transpile(backend="gloo").start()
     training.train(range(4, 9), batch)
     before = written()
