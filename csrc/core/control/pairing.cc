@@ -8,6 +8,7 @@
 
 #include "core/base/clock.h"
 #include "core/base/error.h"
+#include "core/control/congestion.h"
 #include "core/control/handshake.h"
 
 namespace pdc {
@@ -139,6 +140,7 @@ class Pairs {
   }
 
   bool keep(size_t place, Link& link) {
+    avoid_bbr_on_a_short_path(link.fd());
     if (!std::exchange(sockets_.at(place), link.release())) --missing_;
     return true;
   }

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import socket
+import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,20 @@ def bytes_written(profiles):
         comm.all_reduce(values)
         assert (values == comm.size).all()
         return written() - before
+
+
+def congestion_controls():
+    """Of the connections that have brought this rank data."""
+    found = set()
+    with Communicator.from_env(timeout=30) as comm:
+        for count in (10_000, 1_000_000):  # with the opening, and after it
+            comm.all_reduce(np.ones(count, "float32"))
+        for name in os.listdir("/proc/self/fd"):
+            with suppress(OSError), socket.fromfd(int(name), socket.AF_INET, 0) as each:
+                info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                if struct.unpack_from("Q", info, 128)[0] > 10_000:  # tcpi_bytes_received
+                    found.add(each.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 4))
+    return found
 
 
 def subnormal_sums():

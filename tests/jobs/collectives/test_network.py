@@ -2,6 +2,7 @@
 
 import errno
 import platform
+from pathlib import Path
 
 import numpy as np
 import profiles
@@ -77,3 +78,9 @@ def test_a_host_with_other_settings_is_refused_for_those(tmp_path, odd, words):
         job.start(1, env=odd)
         for error in job.results():
             assert words in error and "any port" not in error
+
+
+def test_data_does_not_go_under_bbr_on_a_short_path(tmp_path):
+    usual = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_bytes().strip()
+    expected = b"reno" if usual == b"bbr" else usual[:4]
+    assert run(tmp_path, "network.congestion_controls", (1, 2)) == [{expected}] * 2
