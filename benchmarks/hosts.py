@@ -17,6 +17,7 @@ from link import BYTES_A_SECOND, can_make_link, slow_link
 from pair import Host, interleave, rank_environments, verdict
 
 TIMED = tuple(size for size in SIZES if size <= 16 << 20 and size != 5_000_000)
+BATCH_SECONDS = 0.03  # far longer than the burst that a link saves up between two batches
 COUNTED = {4: 40, 64 << 10: 40, 16 << 20: 5}  # with the calls of each
 # With its engine, and its backend if it is ours.
 LIBRARIES = {
@@ -138,7 +139,7 @@ def _count(engine: engines.Engine, nbytes: int, calls: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    ladder = Ladder(getattr(engines, sys.argv[1])())
+    ladder = Ladder(getattr(engines, sys.argv[1])(), BATCH_SECONDS)
     if sys.argv[3] == "time":
         found = [ladder.microseconds(size, ["allreduce"])["allreduce"] for size in TIMED]
     else:

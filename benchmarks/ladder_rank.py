@@ -19,8 +19,8 @@ MIN_BATCHES = 7
 
 
 class Ladder:
-    def __init__(self, engine: engines.Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: engines.Engine, batch_seconds: float = BATCH_SECONDS) -> None:
+        self.engine, self._batch_seconds = engine, batch_seconds
         self._number = np.zeros(1, "float32")
         self._add_up = self._calls(self._number)["allreduce"]
         if self._mean(engine.rank) != (engine.size - 1) / 2:
@@ -55,7 +55,7 @@ class Ladder:
             repeats = 1
             for _ in range(2):
                 each = self._mean(min(self._batch(call, repeats) for _ in range(2)))
-                repeats = 1 + int(BATCH_SECONDS / each)
+                repeats = 1 + int(self._batch_seconds / each)
             count = max(MIN_BATCHES, int(POINT_SECONDS / each / repeats))
             batches = [self._batch(call, repeats) for _ in range(count)]
             times[name] = 1e6 * statistics.median(batches)

@@ -51,5 +51,7 @@ def slow_link(bytes_a_second: int = BYTES_A_SECOND, count: int = 2) -> Iterator[
             _run(f"ip -n {name} address add {host.address}/24 dev link0")
             _run(f"ip -n {name} link set link0 up")
             _run(f"ip -n {name} link set lo up")
+            # Whatever the machine's own is. BBR would stall the peers, and we avoid it.
+            _run(f"ip -n {name} route change 10.77.0.0/24 dev link0 congctl reno")
             _run(f"tc -n {name} qdisc add dev link0 {shaper}")
         yield hosts
