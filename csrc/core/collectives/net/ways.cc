@@ -52,9 +52,10 @@ size_t Ways::piece_bytes() const {
   return Pieces::piece_bytes(round_bytes, std::min(size, kFewMembers));
 }
 size_t Ways::broadcast_piece_bytes() const { return Pieces::piece_bytes(round_bytes, 8); }
-// It grows with the members, so that the messages of the last halving stay large.
+// A member has two slices' bytes under way, which wait in the network's queues. So a slice is
+// short, but grows with many members, so that the messages of the last halving stay large.
 size_t Ways::slice_bytes() const {
-  return size * Pieces::piece_bytes(round_bytes * std::clamp(size, 4, 16) / 8, size);
+  return size * Pieces::piece_bytes(round_bytes * std::clamp(size, 16, kFewMembers) / 32, size);
 }
 
 Way Ways::all_reduce(size_t bytes, bool is_tree) const {
