@@ -33,3 +33,23 @@ def answering_the_dead():
         work.wait()
     except CommunicationError as error:
         return str(error)
+
+
+def waking_to_a_failed_job(grouped):
+    """While rank 2 sleeps, rank 1 gives up, and rank 0 hears of it. Both end with no goodbye."""
+    rank = int(os.environ["PADDLE_TRAINER_ID"])
+    world = Communicator.from_env(timeout=3 if rank == 1 else 60)
+    communicator = world.new_group([0, 1, 2]) if grouped else world
+    communicator.barrier()
+    if rank == 2:
+        print("sleeping", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        await_file("stopped")
+    try:
+        while True:  # rank 2 may pass one, since the others had come to it
+            communicator.barrier()
+    except CommunicationError as error:
+        if rank == 2:
+            return str(error)
+    os._exit(0)

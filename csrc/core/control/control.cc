@@ -51,6 +51,10 @@ void Control::open_channel(uint64_t channel, const std::vector<int>& members) {
 
 void Control::tell_members(Message notice) {
   notice.rank = job_.rank;
+  spread(notice);
+}
+
+void Control::spread(const Message& notice) {
   if ((notice.channel & kBranchBit) == 0) return peers_->announce(notice);
   for (int peer : channels_[notice.channel].members) {
     if (peer != job_.rank) peers_->send(peer, notice);
@@ -329,10 +333,12 @@ void Control::handle(int peer, const std::optional<Message>& given) {
     case Type::kDied:
       if (message.rank == own || message.rank >= job_.endpoints.size() || !learn(peer, message))
         break;
-      // In a small job every two ranks are connected.
-      if (own < Mesh::kHubs && job_.size() > Mesh::kHubs + 1 &&
-          (message.channel & kBranchBit) == 0) {
-        peers_->relay(message);
+      if (message.type == Type::kFailed) {
+        // This rank may soon end of it, with no goodbye. Then each peer has the cause first.
+        spread(message);
+      } else if (own < Mesh::kHubs && job_.size() > Mesh::kHubs + 1 &&
+                 (message.channel & kBranchBit) == 0) {
+        peers_->relay(message);  // in a smaller job every two ranks are connected
       }
   }
 }

@@ -105,6 +105,8 @@ class Control {
   Progress progress_on(uint64_t channel);
   void close_locked(uint64_t channel);
   void tell_members(Message notice);
+  // As that, in the name of the rank that the notice has.
+  void spread(const Message& notice);
 
   const Job job_;
   std::mutex mutex_;
